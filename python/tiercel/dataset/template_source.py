@@ -5,6 +5,7 @@ from pathlib import Path
 
 from tiercel.dataset.settings import read_settings
 from tiercel.errors import UserError
+from tiercel.options.data import NO_TEMPLATE
 
 MOST_TEMPLATE_BYTES = 1 << 20
 HOW_TO_GIVE_ONE = (
@@ -36,7 +37,7 @@ BUILT_IN = {
 
 def find_templates(model: Path, chosen: str | None = None) -> dict[str, str]:
     """By name: `default`, and perhaps `tool_use`. Empty if the model has none."""
-    if chosen is None:
+    if chosen is None or chosen.lower() == NO_TEMPLATE:
         return _of_folder(model)
     path = Path(os.path.expanduser(chosen))
     if chosen.lower() in BUILT_IN:

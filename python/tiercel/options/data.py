@@ -23,6 +23,8 @@ FIELDS = (
     "input_ids",
     "labels",
 )
+NO_TEMPLATE = "none"
+DROPPABLE = ("reasoning", "tools", "system", "media")
 WEIGHT_RANGE = (1e-9, 1e9)
 
 
@@ -74,6 +76,14 @@ def _weights(value: Any) -> tuple[float, ...]:
     return weights
 
 
+def _parts(value: Any) -> tuple[str, ...]:
+    texts = value if isinstance(value, list | tuple | set) else [value]
+    named = {name.strip().lower() for text in texts for name in str(text).split(",")}
+    if not named <= set(DROPPABLE):
+        raise ValueError(f"some of {','.join(DROPPABLE)}")
+    return tuple(part for part in DROPPABLE if part in named)
+
+
 def _template(value: Any) -> str:
     return value if isinstance(value, str) and value else str(values.path(value))
 
@@ -81,7 +91,11 @@ def _template(value: Any) -> str:
 @dataclass(frozen=True, kw_only=True)
 class ChatOptions(OptionSet):
     chat_template: str | None = option(
-        DATA, _template, "TEMPLATE", "plain, chatml, alpaca, a file or a model's folder (its own)"
+        DATA,
+        _template,
+        "TEMPLATE",
+        "plain, chatml, alpaca, a file or a model's folder; none joins a prompt and its "
+        "completion as they are (the model's own)",
     )
     template_arg: dict[str, object] | None = option(
         DATA,
@@ -90,6 +104,11 @@ class ChatOptions(OptionSet):
         "for the chat template, such as enable_thinking=false; repeat it for more",
         repeats=True,
     )
+
+    @property
+    def joins_pairs(self) -> bool:
+        """Whether a prompt and its completion are to go through no template."""
+        return (self.chat_template or "").lower() == NO_TEMPLATE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,6 +125,13 @@ class DataOptions(ChatOptions):
     )
     train_on: str | None = choice(
         DATA, "assistant|last|all", "the turns whose tokens are targets (assistant)"
+    )
+    drop: tuple[str, ...] | None = option(
+        DATA,
+        _parts,
+        "PART,...",
+        "train without reasoning, tools, system or media, where they cannot be kept (refuse)",
+        repeats=True,
     )
     skip_broken: bool | None = option(DATA, flag, "", "leave out broken records, and count them")
     allow_truncation: bool | None = option(
