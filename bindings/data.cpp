@@ -89,11 +89,13 @@ void bind_reading(nb::module_& module) {
       .def_ro("targets", &Document::targets)
       .def_ro("whole", &Document::whole)
       .def_ro("file", &Document::file)
-      .def_ro("line", &Document::line);
+      .def_ro("line", &Document::line)
+      .def_ro("record", &Document::record);
 
   nb::class_<TokenFile>(module, "TokenFile")
       .def(nb::init<const Path&>())
       .def_prop_ro("header", &TokenFile::header)
+      .def_prop_ro("records", &TokenFile::records)
       .def("notes", [](const TokenFile& file) { return to_python(file.notes()); })
       .def("document", &TokenFile::document)
       .def("read_start", read_start, nb::arg(), nb::arg(), nb::arg("goldfish") = nb::none())
@@ -124,10 +126,13 @@ void bind_writing(nb::module_& module) {
            [](TokenFileWriter& writer, const Ids& ids, const nb::bytes& is_target) {
              writer.append(ids, {static_cast<const uint8_t*>(is_target.data()), is_target.size()});
            })
-      .def("end_document",
-           [](TokenFileWriter& writer, int32_t file, int64_t line, bool whole) {
-             writer.end_document({file, line, whole});
-           })
+      .def(
+          "end_document",
+          [](TokenFileWriter& writer, int32_t file, int64_t line, bool whole,
+             bool continues_record) {
+            writer.end_document({file, line, whole, continues_record});
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg("continues_record") = false)
       .def("append_documents", &TokenFileWriter::append_documents)
       .def("end_part", &TokenFileWriter::end_part)
       .def(

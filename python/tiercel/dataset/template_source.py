@@ -1,12 +1,15 @@
 """Finds the text of a chat template: the model's own, or the one that --chat-template names."""
 
 import os
+from collections.abc import Mapping
+from datetime import datetime
 from pathlib import Path
 
 from tiercel.dataset.settings import read_settings
 from tiercel.errors import UserError
-from tiercel.options.data import NO_TEMPLATE
+from tiercel.options.data import NO_TEMPLATE, ChatOptions
 
+DATE_ARGUMENT = "now"
 MOST_TEMPLATE_BYTES = 1 << 20
 HOW_TO_GIVE_ONE = (
     "Give one with --chat-template: plain (for any tokenizer), chatml, alpaca, a .jinja file, or "
@@ -51,6 +54,20 @@ def find_templates(model: Path, chosen: str | None = None) -> dict[str, str]:
     if not any(mark in found.get("default", "") for mark in ("{{", "{%")):
         raise UserError(f"found no chat template in {chosen[:200]}. {HOW_TO_GIVE_ONE}")
     return found
+
+
+def date_for(templates: Mapping[str, str], options: ChatOptions) -> str:
+    """The moment that a template is told it is. Empty if none of these asks."""
+    if not any("strftime_now" in source for source in templates.values()):
+        return ""
+    given = str((options.template_arg or {}).get(DATE_ARGUMENT, datetime.now().date()))
+    try:
+        datetime.fromisoformat(given)
+    except ValueError:
+        raise UserError(
+            f"--template-arg {DATE_ARGUMENT} takes a date such as 2026-01-31, not {given[:40]!r}."
+        ) from None
+    return given
 
 
 def _of_folder(folder: Path) -> dict[str, str]:

@@ -111,26 +111,28 @@ void copy_document(const TokenFile& file, const Document& document, TokenFileWri
     std::ranges::transform(labels, is_target.begin(), [](int32_t label) { return label >= 0; });
     writer.append(ids, is_target);
   }
-  writer.end_document({document.file, document.line, document.whole});
+  writer.end_document({document.file, document.line, document.whole, document.continues_record});
 }
 
 /// Copies the documents of one side. Those of `host_part` get the `copies` between them.
 void copy_side(const TokenFile& file, const BatchOptions& options,
                const std::filesystem::path& target, const Progress& progress,
                CanaryCopies* copies = nullptr, size_t host_part = 0) {
-  const Selection selection(file.header(), options);
+  const Selection selection(file, options);
   TokenFileWriter writer(target);
   Range indices;
   for (size_t part = 0; part < file.parts().size(); ++part) {
     indices = {indices.end, file.parts()[part].end};
+    const bool is_host = copies != nullptr && part == host_part;
     for (int64_t index = indices.begin; index < indices.end; ++index) {
       progress(static_cast<double>(index) / static_cast<double>(file.header().documents));
       Document document = file.document(index);
-      if (selection.narrow(index, document)) copy_document(file, document, writer);
-      if (copies != nullptr && part == host_part) {
-        copies->catch_up(index + 1 - indices.begin, indices.size(), writer);
+      if (is_host && !document.continues_record) {
+        copies->catch_up(index - indices.begin, indices.size(), writer);
       }
+      if (selection.narrow(document)) copy_document(file, document, writer);
     }
+    if (is_host) copies->catch_up(indices.size(), indices.size(), writer);
     writer.end_part(file.parts()[part].weight);
   }
   writer.finish(file.notes());

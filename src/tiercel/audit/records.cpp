@@ -33,7 +33,7 @@ RecordSet::RecordSet(const std::filesystem::path& tokens, RecordOptions options,
 
 std::vector<Record> RecordSet::select(const Progress& progress) const {
   const int64_t count = file_.header().documents;
-  const Selection selection(file_.header(), options_.rows);
+  const Selection selection(file_, options_.rows);
   std::vector<Record> records;
   records.reserve(count);
   for (int64_t first = 0; first < count; first += kDocumentsPerRead) {
@@ -42,7 +42,7 @@ std::vector<Record> RecordSet::select(const Progress& progress) const {
     file_.read_documents({first, std::min(first + kDocumentsPerRead, count)}, documents);
     for (int64_t i = 0; i < std::ssize(documents); ++i) {
       Document& document = documents[i];
-      if (!selection.narrow(first + i, document)) continue;
+      if (!selection.narrow(document)) continue;
       const Range tokens = kept_tokens(document, options_.rows.row_length);
       const bool truncated = document.whole && document.tokens.size() > options_.rows.row_length;
       records.push_back({first + i, tokens, find_suffix(tokens), truncated});

@@ -54,7 +54,7 @@ PackedPart::PackedPart(const TokenFile& file, Range documents, const BatchOption
     : file_(file),
       documents_(documents),
       options_(options),
-      selection_(file.header(), options),
+      selection_(file, options),
       runs_(ceil_div(documents.size(), kRunDocuments)),
       group_runs_(choose_group_runs()) {
   for (int64_t group = 0; group < ceil_div(runs_, group_runs_); ++group) {
@@ -88,8 +88,8 @@ std::vector<Document> PackedPart::documents_of(int64_t group) const {
         Range{run, run + 1}.scaled(kRunDocuments).shifted(documents_.begin).intersect(documents_);
     read.clear();
     file_.read_documents(indices, read);
-    for (int64_t i = 0; i < indices.size(); ++i) {
-      if (selection_.narrow(indices.begin + i, read[i])) selected.push_back(read[i]);
+    for (Document& document : read) {
+      if (selection_.narrow(document)) selected.push_back(document);
     }
   }
   return selected;
@@ -114,7 +114,7 @@ Packing PackedPart::pack(const std::vector<Document>& documents) const {
 void PackedPart::count(const Document& document, DataCounts& counts) const {
   const int64_t size = document.tokens.size();
   const Range kept = kept_tokens(document, options_.row_length);
-  ++counts.records;
+  counts.records += document.continues_record ? 0 : 1;
   ++counts.lengths[std::bit_width(static_cast<uint64_t>(std::max<int64_t>(size - 1, 0)))];
   counts.longest = std::max(counts.longest, size);
   counts.tokens += kept.size();

@@ -8,24 +8,26 @@
 
 namespace tiercel {
 
-Selection::Selection(const TokenFileHeader& header, const BatchOptions& options)
-    : documents_(header.documents),
+Selection::Selection(const TokenFile& file, const BatchOptions& options)
+    : records_(file.records()),
       share_(options.holdout),
       wants_held_out_(options.side == Side::held_out),
       key_(mix_bits(~options.seed)) {
   if (!(share_ >= 0 && share_ < 1)) {
     throw UserError("--holdout cannot be {}. Give a share below 1, such as 0.05.", share_);
   }
-  held_out_documents_ =
-      std::min(std::max<int64_t>(std::llround(share_ * documents_), 1), documents_ - 1);
-  longest_undivided_ = std::max<int64_t>(std::llround(share_ * header.tokens), options.row_length);
+  held_out_records_ = std::min(std::max<int64_t>(std::llround(share_ * records_), 1), records_ - 1);
+  longest_undivided_ =
+      std::max<int64_t>(std::llround(share_ * file.header().tokens), options.row_length);
 }
 
-bool Selection::narrow(int64_t index, Document& document) const {
+bool Selection::narrow(Document& document) const {
   if (share_ == 0) return !wants_held_out_;
   Range& tokens = document.tokens;
   if (document.whole || tokens.size() <= longest_undivided_) {
-    return (permuted(index, documents_, key_) < held_out_documents_) == wants_held_out_;
+    // Only a damaged file has a record beyond its last.
+    const int64_t record = std::min(document.record, records_ - 1);
+    return (permuted(record, records_, key_) < held_out_records_) == wants_held_out_;
   }
   const int64_t cut =
       tokens.end - std::max<int64_t>(std::llround(share_ * tokens.size()), kShortestPiece);

@@ -7,20 +7,21 @@
 
 namespace tiercel {
 
-/// Decides which tokens of each document are on one side of the held-out share.
+/// Decides which tokens of each document are on one side of the held-out share. The documents
+/// of one record are always on the same side.
 class Selection {
  public:
-  Selection(const TokenFileHeader& header, const BatchOptions& options);
+  Selection(const TokenFile& file, const BatchOptions& options);
 
   /// Narrows the document to its tokens on this side. Returns false if it is on the other.
-  bool narrow(int64_t index, Document& document) const;
+  bool narrow(Document& document) const;
 
  private:
-  int64_t documents_;
+  int64_t records_;
   double share_;
   bool wants_held_out_;
   uint64_t key_;
-  int64_t held_out_documents_ = 0;
+  int64_t held_out_records_ = 0;
   int64_t longest_undivided_ = 0;
 };
 

@@ -62,6 +62,10 @@ void TokenFile::read_parts() {
   if (reached != header_.documents) refuse_as_damaged();
 }
 
+int64_t TokenFile::records() const {
+  return header_.documents == 0 ? 0 : document(header_.documents - 1).record + 1;
+}
+
 std::string TokenFile::notes() const {
   std::string notes(header_.notes_bytes, '\0');
   file_.read_at(offset_of_part(header_, header_.parts), as_writable_bytes(std::span(notes)));
@@ -79,11 +83,14 @@ void TokenFile::read_documents(Range indices, std::vector<Document>& documents) 
     const DocumentEntry& entry = entries[i + 1];
     const Range tokens{entries[i].end, entry.end};
     if (tokens.begin < 0 || tokens.end < tokens.begin || tokens.end > header_.tokens ||
-        entry.targets < 0 || entry.targets > tokens.size() || entry.first_target < 0) {
+        entry.targets < 0 || entry.targets > tokens.size() || entry.first_target < 0 ||
+        entry.continuations > indices.begin + i) {
       refuse_as_damaged();
     }
     documents.push_back({tokens, entry.targets, std::max(entry.first_target, 1),
-                         entry.first_target != 0, entry.file, entry.line});
+                         entry.first_target != 0, entry.file, entry.line,
+                         indices.begin + i - entry.continuations,
+                         entry.continuations != entries[i].continuations});
   }
 }
 
@@ -114,7 +121,7 @@ void TokenFile::read_tokens(int64_t first_token, std::span<int32_t> ids,
 }
 
 void TokenFile::walk(const std::function<void(std::span<const int32_t>)>& on_tokens,
-                     const std::function<void(const DocumentEntry&)>& on_end,
+                     const std::function<void(const DocumentEntry&, bool)>& on_end,
                      const Progress& progress) const {
   std::vector<int32_t> buffer;
   std::span<const int32_t> unvisited;
@@ -134,12 +141,14 @@ void TokenFile::walk(const std::function<void(std::span<const int32_t>)>& on_tok
       next_token += count;
     }
   };
+  uint32_t continuations = 0;
   for (int64_t first = 0; first < header_.documents; first += kWalkEntries) {
     std::vector<DocumentEntry> entries(std::min(kWalkEntries, header_.documents - first));
     file_.read_at(offset_of_document(header_, first), as_writable_bytes(std::span(entries)));
     for (const DocumentEntry& entry : entries) {
       visit_tokens_before(entry.end);
-      on_end(entry);
+      on_end(entry, entry.continuations != continuations);
+      continuations = entry.continuations;
     }
   }
 }
@@ -150,8 +159,9 @@ void TokenFile::verify(const Progress& progress) const {
       [&](std::span<const int32_t> tokens) {
         for (const int32_t token : tokens) tally.add_token(token);
       },
-      [&](const DocumentEntry& entry) {
-        if (entry != tally.end_document(entry.file, entry.line, entry.first_target != 0)) {
+      [&](const DocumentEntry& entry, bool continues) {
+        if (entry !=
+            tally.end_document(entry.file, entry.line, entry.first_target != 0, continues)) {
           refuse_as_damaged();
         }
       },

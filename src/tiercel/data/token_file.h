@@ -15,14 +15,16 @@
 
 namespace tiercel {
 
-/// One record of the data.
+/// One record of the data, or one of the examples that a chat was made into.
 struct Document {
   Range tokens;
   int64_t targets = 0;
-  int64_t first_target = 1;  ///< Its index in the document, if there is one.
-  bool whole = false;        ///< It is never split over rows, but cut short.
-  int32_t file = 0;          ///< An index into the names that the notes list.
-  int64_t line = 0;          ///< From 1, or 0 if the document is all of its file.
+  int64_t first_target = 1;       ///< Its index in the document, if there is one.
+  bool whole = false;             ///< It is never split over rows, but cut short.
+  int32_t file = 0;               ///< An index into the names that the notes list.
+  int64_t line = 0;               ///< From 1, or 0 if the document is all of its file.
+  int64_t record = 0;             ///< The index of its record, which its neighbours may share.
+  bool continues_record = false;  ///< The document before it is of the same record.
 };
 
 /// Is told the share of the work that is done. It may throw, to stop the work.
@@ -37,6 +39,7 @@ class TokenFile {
   TokenFile& operator=(const TokenFile&) = delete;
 
   const TokenFileHeader& header() const { return header_; }
+  int64_t records() const;
   const std::vector<PartEntry>& parts() const { return parts_; }
   /// What the writer left for people and for the front end. The engine does not read it.
   std::string notes() const;
@@ -55,9 +58,10 @@ class TokenFile {
  private:
   friend class TokenFileWriter;
 
-  /// Visits every document's tokens as they are stored, in runs, and then its entry.
+  /// Visits every document's tokens as they are stored, in runs, and then its entry and
+  /// whether it continues a record.
   void walk(const std::function<void(std::span<const int32_t>)>& on_tokens,
-            const std::function<void(const DocumentEntry&)>& on_end,
+            const std::function<void(const DocumentEntry&, bool)>& on_end,
             const Progress& progress) const;
   void read_parts();
 
@@ -71,6 +75,7 @@ struct DocumentOptions {
   int32_t file = 0;
   int64_t line = 0;
   bool whole = false;  ///< Implied if any of its tokens is only context.
+  bool continues_record = false;
 };
 
 /// Writes a token file in constant memory. Until `finish`, readers refuse the file.

@@ -33,7 +33,8 @@ void TokenFileWriter::add_token(int32_t token) {
 }
 
 void TokenFileWriter::end_document(const DocumentOptions& options) {
-  entries_.push_back(tally_.end_document(options.file, options.line, options.whole));
+  entries_.push_back(
+      tally_.end_document(options.file, options.line, options.whole, options.continues_record));
   if (std::ssize(entries_) == kBufferEntries) flush();
 }
 
@@ -43,8 +44,8 @@ void TokenFileWriter::append_documents(const TokenFile& source, int32_t first_fi
       [&](std::span<const int32_t> tokens) {
         for (const int32_t token : tokens) add_token(token);
       },
-      [&](const DocumentEntry& entry) {
-        end_document({first_file + entry.file, entry.line, entry.first_target != 0});
+      [&](const DocumentEntry& entry, bool continues) {
+        end_document({first_file + entry.file, entry.line, entry.first_target != 0, continues});
       },
       progress);
 }

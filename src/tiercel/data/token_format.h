@@ -5,6 +5,7 @@
 #include <bit>
 #include <cstdint>
 #include <limits>
+#include <utility>
 
 #include "tiercel/core/hash.h"
 
@@ -32,7 +33,9 @@ inline constexpr int32_t kContextBit = std::numeric_limits<int32_t>::min();
 
 struct DocumentEntry {
   int64_t end = 0;  ///< The index of the token after its last.
-  int64_t line = 0;
+  uint32_t line = 0;
+  /// How many documents, up to and with this one, belong to the record of the one before them.
+  uint32_t continuations = 0;
   int64_t targets = 0;
   int32_t file = 0;
   /// 0 if the document may be split. If it is to stay whole, the index in it of its first target,
@@ -80,10 +83,17 @@ class TokenTally {
   }
 
   /// A document with context tokens is always whole, so that every piece of a row has a target.
-  DocumentEntry end_document(int32_t file, int64_t line, bool whole) {
+  DocumentEntry end_document(int32_t file, int64_t line, bool whole, bool continues_record) {
     const int64_t size = header_.tokens - begin_;
     whole = whole || targets_ < size - 1;
-    const DocumentEntry entry{header_.tokens, line, targets_, file, whole ? first_target_ : 0};
+    if (continues_record && header_.documents > 0) ++continuations_;
+    const DocumentEntry entry{
+        .end = header_.tokens,
+        .line = std::in_range<uint32_t>(line) ? static_cast<uint32_t>(line) : 0,
+        .continuations = continuations_,
+        .targets = targets_,
+        .file = file,
+        .first_target = whole ? first_target_ : 0};
     if (whole && targets_ > 0) header_.longest_whole = std::max(header_.longest_whole, size);
     absorb(whole ? ~uint64_t{1} : ~uint64_t{0});
     ++header_.documents;
@@ -105,6 +115,7 @@ class TokenTally {
   int64_t begin_ = 0;
   int64_t targets_ = 0;
   int32_t first_target_ = kNoTarget;
+  uint32_t continuations_ = 0;
 };
 
 }  // namespace tiercel
