@@ -3,7 +3,8 @@ target_sources(tiercel PRIVATE
   goldfish.cpp
   packed_part.cpp
   packing.cpp
-  selection.cpp
+  row_fill.cpp
+          selection.cpp
   token_file.cpp
   token_file_writer.cpp
 )

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "tiercel/data/batches.h"
+#include "tiercel/data/row_fill.h"
 #include "tiercel/engine/train_options.h"
 #include "tiercel/model/config.h"
 
@@ -13,6 +14,7 @@ struct Settings {
   DType precision = DType::bf16;
   BatchOptions batches;
   OptimizerSettings optimizer;
+  RowFill fill;  ///< Of full rows until the data is opened. It decides only what a step costs.
 };
 
 /// Reads the model's configuration, and throws a UserError for any option that cannot work.
