@@ -6,14 +6,14 @@ find_library(DNNL_LIBRARY dnnl REQUIRED)
 
 target_sources(
   tiercel
-  PRIVATE cpu/attention.cpp
+  PRIVATE cpu/amx.cpp
+          cpu/attention.cpp
           cpu/attention_backward.cpp
           cpu/cpu_backend.cpp
           cpu/instruction_set.cpp
           cpu/matmul.cpp
           cpu/matmul_blocks.cpp
           cpu/matmul_plan.cpp
-          cpu/onednn.cpp
           cpu/tuning_file.cpp
           cpu/workers.cpp
           cpu/simd/activation.cpp

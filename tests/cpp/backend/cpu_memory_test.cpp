@@ -4,7 +4,6 @@
 #include <fstream>
 #include <iostream>
 
-#include "support/temp_folder.h"
 #include "tiercel/backend/cpu/cpu_backend.h"
 #include "tiercel/core/pages.h"
 
@@ -25,7 +24,6 @@ int64_t status_bytes(const std::string& field) {
   return -1;
 }
 
-/// Multiplies in enough shapes that oneDNN's kernels are dropped and made anew while tuning.
 void multiply_many_shapes(Backend& backend, const Pages& inputs, const Pages& outputs) {
   for (int64_t index = 0; index < 12; ++index) {
     const DType dtype = index % 3 == 0 ? DType::f32 : DType::bf16;
@@ -37,9 +35,7 @@ void multiply_many_shapes(Backend& backend, const Pages& inputs, const Pages& ou
   }
 }
 
-bool stays_within_its_workspace(CpuOptions options, bool tune) {
-  const TempFolder folder;
-  if (tune) options.tuning_folder = folder.path();
+bool stays_within_its_workspace(const CpuOptions& options) {
   const Pages inputs(4 << 20);
   const Pages outputs(2 << 20);
   for (const Pages* pages : {&inputs, &outputs}) std::ranges::fill(pages->span(), std::byte{0});
@@ -60,10 +56,9 @@ TEST(CpuMemory, PeakStaysWithinTheWorkspace) {
   if (kSanitized) GTEST_SKIP() << "a sanitizer has memory of its own";
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   const auto succeeds = ::testing::ExitedWithCode(0);
-  EXPECT_EXIT(exit_with(stays_within_its_workspace({.threads = 3}, false)), succeeds, "added");
-  EXPECT_EXIT(
-      exit_with(stays_within_its_workspace({.threads = 2, .emulate_native_bf16 = true}, true)),
-      succeeds, "added");
+  EXPECT_EXIT(exit_with(stays_within_its_workspace({.threads = 3})), succeeds, "added");
+  EXPECT_EXIT(exit_with(stays_within_its_workspace({.threads = 2, .emulate_native_bf16 = true})),
+              succeeds, "added");
 }
 
 }  // namespace

@@ -151,20 +151,6 @@ TEST(MatmulChoices, AreTakenAlongToTheSameMachineAlone) {
   }
 }
 
-TEST(MatmulChoices, ComeBeforeWhatTheMachineHasTuned) {
-  constexpr int64_t kSide = 416;
-  const TempFolder tuning;
-  const auto backend = make_cpu_backend({.tuning_folder = tuning.path()});
-  MatmulChoices& choices = *backend->matmul_choices();
-  const std::string saved = choices.machine() + "\nf32 nn 416 416 416 narrow_panels\n";
-  choices.adopt(saved);
-  std::vector<float> values(2 * kSide * kSide);
-  const Tensor input = Tensor::dense(values.data(), DType::f32, kSide, kSide);
-  backend->matmul({input, input, Tensor::dense(&values[kSide * kSide], DType::f32, kSide, kSide)});
-  EXPECT_EQ(choices.text(), saved);
-  EXPECT_TRUE(is_empty(tuning.path()));
-}
-
 TEST(StateFile, GivesBackAnyRunOfBytesAndNoticesAnyFlip) {
   const TempFolder folder;
   std::mt19937_64 random(1);

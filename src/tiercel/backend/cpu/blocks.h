@@ -11,7 +11,7 @@
 
 namespace tiercel::cpu {
 
-enum class Arithmetic : uint8_t { fp32, bf16_pairs, emulated_bf16_pairs };
+enum class Arithmetic : uint8_t { fp32, bf16_pairs, emulated_bf16_pairs, bf16_tiles };
 
 /// What the words of a block hold. A pair is two neighbours in a row, or two in a column.
 enum class Packing : uint8_t { fp32, row_pairs, column_pairs };

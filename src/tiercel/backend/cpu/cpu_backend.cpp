@@ -14,7 +14,11 @@ namespace tiercel {
 namespace cpu {
 namespace {
 
+constexpr int64_t kCodeBytes = int64_t{2} << 20;
+constexpr int64_t kStackBytes = int64_t{256} << 10;
+
 Arithmetic bf16_arithmetic(const CpuOptions& options) {
+  if (instruction_set().amx && !options.emulate_native_bf16) return Arithmetic::bf16_tiles;
   if (instruction_set().bf16) return Arithmetic::bf16_pairs;
   const bool emulate = options.emulate_native_bf16 && instruction_set().avx512;
   return emulate ? Arithmetic::emulated_bf16_pairs : Arithmetic::fp32;
@@ -32,22 +36,18 @@ void check_shapes(const Matmul& operands) {
   TIERCEL_ASSERT((transpose_a ? a.cols : a.rows) == c.rows);
   TIERCEL_ASSERT((transpose_b ? b.rows : b.cols) == c.cols);
   TIERCEL_ASSERT((transpose_a ? a.rows : a.cols) == (transpose_b ? b.cols : b.rows));
-  TIERCEL_ASSERT(c.size() > 0 && a.size() > 0);
 }
 
 class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(const CpuOptions& options)
-      : bf16_arithmetic_(bf16_arithmetic(options)),
-        workers_(options.threads),
-        multiplier_(workers_, options) {}
+      : bf16_arithmetic_(bf16_arithmetic(options)), workers_(options.threads) {}
 
   int64_t workspace_bytes(const Workload& workload) const override {
     const int64_t scratch_bytes = round_up(4 * scratch_words(workload), kPageBytes);
-    return workers_.threads() * scratch_bytes + multiplier_.library_bytes();
+    return kCodeBytes + workers_.threads() * (scratch_bytes + kStackBytes);
   }
   void reserve(const Workload& workload) override { workers_.reserve(scratch_words(workload)); }
-  MatmulChoices* matmul_choices() override { return &multiplier_.run_choices(); }
 
   void zero(Tensor target) override {
     if (target.contiguous()) target = Tensor::dense(target.data, target.dtype, target.size(), 1);
@@ -70,7 +70,7 @@ class CpuBackend final : public Backend {
 
   void matmul(const Matmul& operands) override {
     check_shapes(operands);
-    multiplier_.run(operands, arithmetic_for(operands.a));
+    cpu::matmul(workers_, arithmetic_for(operands.a), operands);
   }
 
   void lookup(const Lookup& operands) override { kernels_.lookup(workers_, operands); }
@@ -132,7 +132,6 @@ class CpuBackend final : public Backend {
   const Kernels& kernels_ = kernels();
   Arithmetic bf16_arithmetic_;
   Workers workers_;
-  Multiplier multiplier_;
 };
 
 }  // namespace

@@ -12,6 +12,12 @@
 #include "tiercel/backend/cpu/simd/targets.h"
 #include "tiercel/core/error.h"
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
 // After our choice of targets.
 #include <hwy/targets.h>
 
@@ -25,8 +31,26 @@ std::string lower_case(std::string_view text) {
   return lowered;
 }
 
-/// oneDNN gives an instruction set the bits of all those that it includes.
-bool onednn_has(dnnl_cpu_isa_t wanted) { return (dnnl_get_effective_cpu_isa() & wanted) == wanted; }
+#if defined(__x86_64__)
+/// Whether one of eax, ebx, ecx and edx has this bit, in a page of CPUID's extended features.
+bool has_feature(unsigned page, size_t word, int bit) {
+  std::array<unsigned, 4> words{};
+  __get_cpuid_count(7, page, words.data(), &words[1], &words[2], &words[3]);
+  return (words[word] >> bit & 1) != 0;
+}
+
+bool has_bf16_vectors() { return has_feature(1, 0, 5); }
+
+/// Linux lets a process use the tiles only once it has asked, and refuses before version 5.16.
+bool may_use_bf16_tiles() {
+  constexpr int kRequestPermission = 0x1023;
+  constexpr int kTileData = 18;
+  return has_feature(0, 3, 22) && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#else
+bool has_bf16_vectors() { return false; }
+bool may_use_bf16_tiles() { return false; }
+#endif
 
 InstructionSet choose_instruction_set() {
   // Asked before any limit: in Highway 1.0 the question resets dispatch to the CPU's best target.
@@ -36,14 +60,13 @@ InstructionSet choose_instruction_set() {
     constexpr int64_t kAboveAvx2 = HWY_AVX2 - 1;  // The better a target, the lower its bit.
     targets &= ~kAboveAvx2;
     hwy::DisableTargets(kAboveAvx2);
-    dnnl_set_max_cpu_isa(dnnl_cpu_isa_avx2);
   }
   const int64_t best = targets & -targets;
   InstructionSet set{.name = lower_case(hwy::TargetName(best))};
   if (best < HWY_AVX2) {
-    set.avx512 = onednn_has(dnnl_cpu_isa_avx512_core);
-    set.bf16 = onednn_has(dnnl_cpu_isa_avx512_core_bf16);
-    set.amx = onednn_has(dnnl_cpu_isa_avx512_core_amx);
+    set.avx512 = true;
+    set.bf16 = has_bf16_vectors();
+    set.amx = set.bf16 && may_use_bf16_tiles();
     set.name = set.amx ? "amx" : (set.bf16 ? "avx512_bf16" : "avx512");
   }
   return set;

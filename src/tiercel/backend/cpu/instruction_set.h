@@ -5,7 +5,7 @@
 
 namespace tiercel::cpu {
 
-/// What the kernels and oneDNN may use.
+/// What the kernels may use.
 struct InstructionSet {
   std::string name;
   bool avx512 = false;
@@ -16,7 +16,7 @@ struct InstructionSet {
 /// Whether a value of TIERCEL_MAX_ISA holds us to AVX2. Throws a UserError for an unknown one.
 bool limits_to_avx2(std::string_view max_isa);
 
-/// The first call applies TIERCEL_MAX_ISA to Highway and oneDNN, for the life of the process.
+/// The first call applies TIERCEL_MAX_ISA to Highway, for the life of the process.
 const InstructionSet& instruction_set();
 
 }  // namespace tiercel::cpu

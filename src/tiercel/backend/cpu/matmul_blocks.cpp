@@ -14,15 +14,6 @@ struct PanelBuffers {
   float* sums = carver.take(kMostPanelBlockRows * kMostBlockColumns);
 };
 
-struct OneDnnBuffers {
-  Carver carver;
-  float* right = carver.take(kMostDepthWords * kMostBlockColumns);
-  float* left = carver.take(kMostOneDnnBlockRows * kMostDepthWords);
-  float* sums = carver.take(kMostOneDnnBlockRows * kMostBlockColumns);
-  float* product = carver.take(kMostOneDnnBlockRows * kMostBlockColumns);
-  float* scratchpad = carver.take(kOneDnnScratchpadBytes / 4);
-};
-
 /// The rows and columns of an operand after its transposition, still as they are stored.
 Tensor stored_part(Tensor operand, bool transposed, Range rows, Range cols) {
   if (transposed) std::swap(rows, cols);
@@ -37,7 +28,6 @@ Tensor output_part(const MatmulBlock& block, Tensor tensor, Range rows) {
 /// Scales finished sums, adds the bias and addend, and rounds them into the output.
 void finish(const MatmulBlock& block, Range rows, const Block& sums) {
   const Matmul& operands = block.operands;
-  if (!operands.c) return;
   if (operands.scale != 1) {
     for (float& sum : std::span(sums.words, rows.size() * sums.cols)) sum *= operands.scale;
   }
@@ -59,6 +49,10 @@ class PanelTask {
         strips_(ceil_div(block.rows.size(), kStripRows)) {}
 
   void run() const {
+    if (steps_ == 0) {
+      std::fill_n(buffers_.sums, kStripRows * cols_, 0.0F);
+      for (int64_t strip = 0; strip < strips_; ++strip) finish(block_, rows(strip), sums(strip));
+    }
     for (int64_t step = 0; step < steps_; ++step) {
       const int64_t words = round_up(words_for(depth(step).size(), arithmetic_), kBlockMultiple);
       const Block right{buffers_.right, words, cols_, true};
@@ -110,42 +104,10 @@ class PanelTask {
   int64_t strips_;
 };
 
-/// Copies to a plain matrix of `rows` × `cols` values, or to its transpose if `turned`.
-void pack_plain(Tensor source, bool transposed, bool turned, Block target, Arithmetic arithmetic) {
-  if (turned) std::swap(target.rows, target.cols);
-  target.cols = words_for(target.cols, arithmetic);
-  kernels().pack(source, transposed != turned, left_packing(arithmetic), target);
-}
-
 }  // namespace
 
-int64_t matmul_scratch_words() {
-  return std::max(PanelBuffers{Carver()}.carver.taken_words(),
-                  OneDnnBuffers{Carver()}.carver.taken_words());
-}
+int64_t matmul_scratch_words() { return PanelBuffers{Carver()}.carver.taken_words(); }
 
 void multiply_in_panels(const MatmulBlock& block) { PanelTask(block).run(); }
-
-void multiply_with_onednn(const MatmulBlock& block, const OneDnnProduct& product) {
-  const Matmul& operands = block.operands;
-  const MatmulPlan& plan = block.plan;
-  const OneDnnBuffers buffers{Carver(block.scratch)};
-  const Block sums{buffers.sums, plan.block_rows, plan.block_cols};
-  const Tensor all_sums = sums.corner(sums.rows, sums.cols);
-  const Tensor latest = Tensor::dense(buffers.product, DType::f32, sums.rows, sums.cols);
-  for (int64_t step = 0; step * plan.block_depth < block.depth; ++step) {
-    const Range depth = piece({0, block.depth}, plan.block_depth, step);
-    pack_plain(stored_part(operands.a, operands.transpose_a, block.rows, depth),
-               operands.transpose_a, plan.strategy == Strategy::onednn_tn,
-               {buffers.left, plan.block_rows, plan.block_depth}, plan.arithmetic);
-    pack_plain(stored_part(operands.b, operands.transpose_b, depth, block.cols),
-               operands.transpose_b, plan.strategy == Strategy::onednn_nt,
-               {buffers.right, plan.block_depth, plan.block_cols}, plan.arithmetic);
-    product.run(buffers.left, buffers.right, step == 0 ? buffers.sums : buffers.product,
-                buffers.scratchpad);
-    if (step > 0) kernels().write_sum(latest, {}, all_sums, all_sums);
-  }
-  finish(block, block.rows, sums);
-}
 
 }  // namespace tiercel::cpu

@@ -25,29 +25,22 @@ double estimate_cost(const MatmulShape& shape, const MatmulPlan& plan, int threa
   const int64_t across = ceil_div(shape.cols, plan.block_cols);
   const double full =
       block_cost(static_cast<double>(plan.block_rows), static_cast<double>(plan.block_cols));
-  // oneDNN's blocks at the edges are padded to the full size, so that one kernel serves them all.
-  const double usual =
-      uses_onednn(plan.strategy)
-          ? full
-          : block_cost(static_cast<double>(shape.rows) / static_cast<double>(down),
-                       static_cast<double>(shape.cols) / static_cast<double>(across));
+  const double usual = block_cost(static_cast<double>(shape.rows) / static_cast<double>(down),
+                                  static_cast<double>(shape.cols) / static_cast<double>(across));
   return full + static_cast<double>(ceil_div(down * across, threads) - 1) * usual;
 }
 
 }  // namespace
 
-MatmulPlan plan_matmul(const MatmulShape& shape, Strategy strategy, Arithmetic arithmetic,
-                       int threads) {
-  const bool onednn = uses_onednn(strategy);
-  const bool narrow = strategy == Strategy::narrow_panels;
-  const int64_t most_rows = onednn ? kMostOneDnnBlockRows : kMostPanelBlockRows;
-  const int64_t most_cols = narrow ? kMostBlockColumns / 2 : kMostBlockColumns;
-  const int64_t col_multiple = onednn ? kColumnMultiple : 2 * kColumnMultiple;
+MatmulPlan plan_matmul(const MatmulShape& shape, Arithmetic arithmetic, int threads) {
+  const int64_t most_rows = kMostPanelBlockRows;
+  const int64_t most_cols = kMostBlockColumns;
+  const int64_t col_multiple = 2 * kColumnMultiple;
   const int64_t values_in_word = arithmetic == Arithmetic::fp32 ? 1 : 2;
 
-  MatmulPlan plan{.strategy = strategy, .arithmetic = arithmetic};
-  plan.block_depth =
-      even_size(shape.depth, kMostDepthWords * values_in_word, kBlockMultiple * values_in_word);
+  MatmulPlan plan{.arithmetic = arithmetic};
+  plan.block_depth = even_size(std::max<int64_t>(shape.depth, 1), kMostDepthWords * values_in_word,
+                               kBlockMultiple * values_in_word);
   MatmulPlan best = plan;
   double best_cost = std::numeric_limits<double>::infinity();
   const int64_t fewest_down = ceil_div(shape.rows, most_rows);
@@ -65,7 +58,7 @@ MatmulPlan plan_matmul(const MatmulShape& shape, Strategy strategy, Arithmetic a
 }
 
 int64_t last_block_pieces(const MatmulPlan& plan, int threads) {
-  if (threads == 1 || uses_onednn(plan.strategy)) return 1;
+  if (threads == 1) return 1;
   return std::max<int64_t>(1, plan.block_rows / kLeastPieceRows);
 }
 

@@ -68,23 +68,9 @@ std::optional<size_t> find_choice(std::string_view text, const std::string& key,
 
 }  // namespace
 
-std::string key_of(const MatmulShape& shape) {
-  return fmt::format("{} {}{} {} {} {}", shape.dtype == DType::f32 ? "f32" : "bf16",
-                     shape.transpose_a ? 't' : 'n', shape.transpose_b ? 't' : 'n', shape.rows,
-                     shape.cols, shape.depth);
-}
-
 TuningFile::TuningFile(const std::filesystem::path& folder, std::string machine)
     : machine_(std::move(machine)),
       path_(folder / (machine_cache_stem("matmul", kFormatVersion, machine_) + ".txt")) {}
-
-std::optional<Strategy> TuningFile::choose(const MatmulShape& shape,
-                                           const std::function<Strategy()>& measure) const {
-  const auto index =
-      choose(key_of(shape), kStrategyNames, [&] { return static_cast<size_t>(measure()); });
-  if (!index) return std::nullopt;
-  return static_cast<Strategy>(*index);
-}
 
 std::optional<size_t> TuningFile::choose(const std::string& key,
                                          std::span<const std::string_view> names,

@@ -7,25 +7,17 @@
 #include <string>
 #include <string_view>
 
-#include "tiercel/backend/cpu/matmul_plan.h"
-
 namespace tiercel::cpu {
 
-/// What a file calls a shape.
-std::string key_of(const MatmulShape& shape);
-
-/// The strategies chosen on one kind of machine, shared by all its processes. docs/cpu.md gives
-/// the format. Strategies round differently, so a choice is used only once it is on file.
+/// The strategies chosen on one kind of machine, shared by all its processes.
+/// Strategies round differently, so a choice is used only once it is on file.
 class TuningFile {
  public:
   /// `machine` is one line that names all that a choice depends on, beside the shape.
   TuningFile(const std::filesystem::path& folder, std::string machine);
 
-  /// The first choice on file for `shape`. If there is none, calls `measure` and files its answer
-  /// while other processes wait. Empty if no choice can be kept.
-  std::optional<Strategy> choose(const MatmulShape& shape,
-                                 const std::function<Strategy()>& measure) const;
-  /// The same for any back end: `key` names the problem, and the answer is an index into `names`.
+  /// The first choice on file for `key`, as an index into `names`. If there is none, calls
+  /// `measure` and files its answer while other processes wait. Empty if no choice can be kept.
   std::optional<size_t> choose(const std::string& key, std::span<const std::string_view> names,
                                const std::function<size_t()>& measure) const;
 

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <exception>
 
+#include "tiercel/backend/cpu/amx.h"
 #include "tiercel/core/error.h"
 
 #if defined(__x86_64__)
@@ -54,7 +55,6 @@ void run_team(int threads, Callback<int, int> body) {
 #pragma omp parallel num_threads(threads)
   {
     const FlushedDenormals flushed;
-    const SingleThreaded single_threaded;
     try {
       body(omp_get_thread_num(), omp_get_num_threads());
     } catch (...) {
@@ -86,6 +86,7 @@ float* Workers::scratch(int64_t thread) const {
 void Workers::for_tasks(int64_t tasks, Callback<int64_t, float*> body) const {
   std::atomic<int64_t> next = 0;
   run_team(tasks > 1 ? threads_ : 1, [&](int thread, int /*team*/) {
+    const ConfiguredTiles tiles;
     for (int64_t task = next++; task < tasks; task = next++) body(task, scratch(thread));
   });
 }
@@ -100,11 +101,5 @@ int64_t Workers::for_parts(int64_t items, int64_t values_each, Callback<Range, f
   });
   return parts;
 }
-
-SingleThreaded::SingleThreaded() : threads_before_(omp_get_max_threads()) {
-  omp_set_num_threads(1);
-}
-
-SingleThreaded::~SingleThreaded() { omp_set_num_threads(threads_before_); }
 
 }  // namespace tiercel::cpu

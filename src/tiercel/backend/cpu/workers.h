@@ -47,7 +47,7 @@ class Carver {
 };
 
 /// The back end's threads, and scratch memory for each. All work runs with denormal numbers
-/// flushed to zero, and with any OpenMP region inside it held to one thread.
+/// flushed to zero.
 class Workers {
  public:
   explicit Workers(int threads);
@@ -58,7 +58,7 @@ class Workers {
   void reserve(int64_t words);
   float* scratch(int64_t thread) const;
 
-  /// Runs `body(task, scratch)` for each task, on whichever thread is free.
+  /// Runs `body(task, scratch)` for each task, on whichever thread is free. It may use AMX.
   void for_tasks(int64_t tasks, Callback<int64_t, float*> body) const;
 
   /// Cuts `items`, each of `values_each` values, into at most one part for each thread, and runs
@@ -70,18 +70,6 @@ class Workers {
   int threads_;
   int64_t scratch_words_ = 0;
   Pages scratch_;
-};
-
-/// While it lives, OpenMP regions that this thread opens, oneDNN's among them, have one thread.
-class SingleThreaded {
- public:
-  SingleThreaded();
-  ~SingleThreaded();
-  SingleThreaded(const SingleThreaded&) = delete;
-  SingleThreaded& operator=(const SingleThreaded&) = delete;
-
- private:
-  int threads_before_;
 };
 
 }  // namespace tiercel::cpu

@@ -2,6 +2,8 @@
 
 #include <cstdint>
 
+#include "tiercel/backend/cpu/amx.h"
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "tiercel/backend/cpu/simd/product.cpp"
 #include <hwy/foreach_target.h>
@@ -139,6 +141,7 @@ void multiply_as(const Product& product) {
 
 void multiply(const Product& product) {
 #if HWY_TARGET < HWY_AVX2
+  if (product.arithmetic == Arithmetic::bf16_tiles) return multiply_on_tiles(product);
   if (product.arithmetic == Arithmetic::bf16_pairs) {
     return multiply_as<Arithmetic::bf16_pairs>(product);
   }
