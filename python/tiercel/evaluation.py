@@ -28,7 +28,7 @@ def evaluate(model: str | os.PathLike[str], data: dataset.Names, **options: obje
 
         @contextmanager
         def prepare(budget: Budget) -> Iterator[Inputs]:
-            sources = dataset.find_sources(names)
+            sources = dataset.find_unseen(names)
             source = hub.find_model(os.fspath(model), budget)
             values = chosen.for_engine(model=source.folder, adapter=source.adapter)
             _engine.check_evaluation(values, ranks)

@@ -23,21 +23,28 @@ def token_file(out: Path) -> Iterator[Path]:
     """
     with ExitStack() as cleanup:
         try:
-            for folder in reversed([out, *out.parents]):
-                if not folder.exists():
-                    folder.mkdir(exist_ok=True)
-                    cleanup.callback(_remove_if_empty, folder)
-            _remove_abandoned(out)
-            descriptor, name = tempfile.mkstemp(prefix=TOKEN_FILE_PREFIX, dir=out)
+            while (path := _claim_file(out, cleanup)) is None:
+                pass
         except OSError as error:
             raise UserError(
                 f"cannot write in {out}: {error.strerror}. Choose another --out."
             ) from None
-        cleanup.callback(os.close, descriptor)
-        cleanup.callback(Path(name).unlink, missing_ok=True)
-        with suppress(OSError):  # Some shared file systems have no locks.
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield Path(name)
+        yield path
+
+
+def _claim_file(out: Path, cleanup: ExitStack) -> Path | None:
+    """None if another command took the new file for an abandoned one, before it was locked."""
+    for folder in reversed([out, *out.parents]):
+        if not folder.exists():
+            folder.mkdir(exist_ok=True)
+            cleanup.callback(_remove_if_empty, folder)
+    _remove_abandoned(out)
+    descriptor, name = tempfile.mkstemp(prefix=TOKEN_FILE_PREFIX, dir=out)
+    cleanup.callback(os.close, descriptor)
+    cleanup.callback(Path(name).unlink, missing_ok=True)
+    with suppress(OSError):  # Some shared file systems have no locks.
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+    return Path(name) if os.path.exists(name) else None
 
 
 def remove_if_scratch(tokens: Path) -> None:

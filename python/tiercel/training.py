@@ -65,8 +65,7 @@ def prepare(
     model: str, files: list[Path], options: Options, reporter: Reporter, ranks: int, budget: Budget
 ) -> Iterator[Inputs]:
     """Checks, tokenizes and downloads, the quickest first. The token files go at the end."""
-    sources = dataset.find_sources(files, options.mix)
-    held_out = dataset.find_sources(options.eval_data) if options.eval_data else []
+    sources, held_out = dataset.find_splits(files, options)
     source = hub.find_model(model, budget)
     # Weights that are still to be downloaded cannot be checked yet.
     without_weights = bool(options.from_scratch) or source.hub_name is not None

@@ -207,7 +207,7 @@ def test_a_bad_line_is_named_and_skipped_only_on_request(tmp_path, model, capsys
         ("a.txt", b"", "a.txt is empty"),
         ("a.jsonl", b'\xef\xbb\xbf\n{"text": ""}\n', "a.jsonl is empty"),
         ("a.txt", b"fine\nfine\nPK\x03\x04\x00", "line 3: there is a NUL"),
-        ("a.txt", "cut short".encode("utf-16")[:-1], "not UTF-16"),
+        ("a.txt", "cut short".encode("utf-16")[:-1], "not UTF-8, UTF-16 or UTF-32"),
         ("a.xlsx", b"PK", "no format"),
         ("a.json", b'[{"text": "a"},\n\n {"text": 1.5}]', r"line 3 \(record 2\): text is not"),
         ("a.json", b'[{"text": "a"},\n{"text":\n b}]', r"line 3 \(record 2\): this is not JSON"),

@@ -34,7 +34,7 @@ def audit(model: str | os.PathLike[str], data: dataset.Names, **options: object)
             raise UserError(f"an audit runs in one process. Start it without {launch.launcher}.")
         sets = {"data": dataset.find_sources(data)}
         if chosen.control:
-            sets["control"] = dataset.find_sources(chosen.control)
+            sets["control"] = dataset.find_unseen(chosen.control, is_secondary=True)
         drafts = cleanup.enter_context(outputs.drafted(chosen.out))
         budget, reporter = Budget(chosen.memory), Reporter(display)
         source = hub.find_model(os.fspath(model), budget)

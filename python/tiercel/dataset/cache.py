@@ -13,10 +13,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from tiercel import _engine
+from tiercel import _engine, decoding
 from tiercel.budget import MIB
 from tiercel.dataset.sources import Source
-from tiercel.dataset.template_source import find_templates
+from tiercel.dataset.template_source import date_for, find_templates
 from tiercel.errors import UserError
 from tiercel.hub import ModelSource
 from tiercel.options.data import DataOptions
@@ -86,15 +86,17 @@ def find_entry(
         *(model.tokenizer_folder / n for n in TOKENIZER_FILES),
     ]
     settings = [file for file in settings if file.exists()]
+    templates = find_templates(model.tokenizer_folder, options.chat_template)
     recipe = [
         _engine.version,
         [(list(map(str, source.files)), source.weight) for source in sources],
-        find_templates(model.tokenizer_folder, options.chat_template),
+        [templates, date_for(templates, options), options.joins_pairs, options.drop],
         [options.template_arg, options.columns, options.train_on, options.skip_broken],
         [file.name for file in settings],
     ]
     inputs = [file for source in sources for file in source.files] + settings
     inputs += sorted(Path(__file__).parent.glob("*.py"))  # Another reader may read otherwise.
+    inputs.append(Path(decoding.__file__))
     try:
         stamps = list(map(_stamp, inputs))
         if not all(stat.S_ISREG(stamp[0]) for stamp in stamps):

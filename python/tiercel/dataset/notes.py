@@ -24,6 +24,16 @@ class Notes:
     """The chat template, if one was used."""
     stop_ids: list[int] = field(default_factory=list)
     """The tokens that end its answers and its documents."""
+    date: str = ""
+    """The day that the template was told, if it asked."""
+    template_arguments: dict[str, object] = field(default_factory=dict)
+    train_on: str = ""
+    columns: dict[str, str] = field(default_factory=dict)
+    """As --columns named them."""
+    unused_columns: list[str] = field(default_factory=list)
+    """The fields of `columns` that no record has."""
+    unread: list[str] = field(default_factory=list)
+    """The columns that have values and were not read."""
 
     def absorb(self, other: Self) -> None:
         """Accounts for the documents of another file, which follow those so far."""
@@ -33,6 +43,8 @@ class Notes:
         self.skipped += other.skipped
         self.vocabulary = self.vocabulary or other.vocabulary
         self.stop_ids += other.stop_ids
+        self.date = self.date or other.date
+        self.unread += [name for name in other.unread if name not in self.unread]
 
     def dump(self) -> str:
         return json.dumps({"version": VERSION, **asdict(self)})
@@ -45,7 +57,8 @@ class Notes:
                 raise UserError(f"{path} is from another version of Tiercel. Prepare it again.")
             notes = cls(**stored)
             kinds = get_type_hints(cls).items()
-            if not all(isinstance(stored[name], get_origin(kind) or kind) for name, kind in kinds):
+            given = vars(notes)
+            if not all(isinstance(given[name], get_origin(kind) or kind) for name, kind in kinds):
                 raise TypeError
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             raise UserError(f"{path} is damaged. Prepare the data again.") from None

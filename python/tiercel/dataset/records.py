@@ -15,6 +15,10 @@ class Broken(Exception):
     """A fault of one record, which --skip-broken passes over. Its catcher adds the place."""
 
 
+class Unsupported(Exception):
+    """What a sound record holds and training cannot use. It is never skipped."""
+
+
 @dataclass(frozen=True)
 class TextRecord:
     blocks: Iterable[str]
@@ -35,6 +39,8 @@ class ChatRecord:
     variables: dict[str, Any]
     """For the template: `tools`, and the record's own arguments."""
     is_alpaca: bool = False
+    forbidden: tuple[int, ...] = ()
+    """The indices of the assistant's messages that the record says are not to be learned."""
 
 
 @dataclass(frozen=True)

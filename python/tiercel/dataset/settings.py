@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from tiercel.decoding import decode
 from tiercel.errors import UserError
 from tiercel.hub import ModelSource
 
@@ -11,13 +12,14 @@ from tiercel.hub import ModelSource
 def read_settings(file: Path) -> dict[str, Any]:
     """Empty if there is no such file."""
     try:
-        settings = json.loads(file.read_bytes())
+        settings = json.loads(decode(file.read_bytes()))
         if not isinstance(settings, dict):
             raise ValueError("it is not a JSON object")
     except FileNotFoundError:
         return {}
     except (OSError, ValueError, RecursionError) as error:
-        raise UserError(f"cannot load {file}: {error}. Download or save it again.") from None
+        cause = str(error).partition(". ")[0]
+        raise UserError(f"cannot load {file}: {cause}. Download or save it again.") from None
     return settings
 
 

@@ -36,7 +36,6 @@ OUTPUT_MARKS = {
     "tokenizer.json",
 }
 ABOUT_RECORDS = re.compile(r"(readme|licen[cs]e|dataset_infos?|dataset_dict)\.", re.IGNORECASE)
-TEST_SPLIT = re.compile(r"(^|[/_.-])(test|val|valid|validation|dev|eval)[/_.-]", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -47,6 +46,10 @@ class Source:
     files: tuple[Path, ...]
     weight: float | None = None
     warnings: tuple[str, ...] = ()
+    remarks: tuple[str, ...] = ()
+    """Which of its files were chosen, and why."""
+    is_secondary: bool = False
+    """Whether it stands beside the main data, for which the options may be meant."""
 
 
 def extension_of(file: Path) -> str:
@@ -59,8 +62,8 @@ def format_of(file: Path) -> str | None:
     return FORMATS.get(extension_of(file))
 
 
-def find_sources(data: Names, weights: Sequence[float] | None = None) -> list[Source]:
-    """Refuses what can be refused without reading."""
+def list_sources(data: Names, weights: Sequence[float] | None = None) -> list[Source]:
+    """With the files of every split. Refuses what can be refused without reading."""
     names = [data] if isinstance(data, str | os.PathLike) else list(data)
     if not names:
         raise UserError(f"there is no data. Name a folder, or files that end in {KNOWN}.")
@@ -91,7 +94,7 @@ def _source(name: str, weight: float | None) -> Source:
         files = [file for file in files if not ABOUT_RECORDS.match(file.name)]
     if not files:
         raise UserError(f"{name} has no data. Give files that end in {KNOWN}.")
-    return Source(name, tuple(files), weight, tuple(_surprises(name, found, files)))
+    return Source(name, tuple(files), weight, tuple(_left_out(name, found, files)))
 
 
 def _files_in(path: Path) -> Iterator[Path]:
@@ -116,11 +119,6 @@ def _refuse_folder(error: OSError) -> None:
     raise UserError(f"cannot read {error.filename}: {error.strerror}. Check its permissions.")
 
 
-def _surprises(name: str, found: list[Path], files: list[Path]) -> Iterator[str]:
+def _left_out(name: str, found: list[Path], files: list[Path]) -> Iterator[str]:
     if others := sorted(set(found) - set(files)):
         yield f"{name}: left out {len(others)} of {len(found)} files, such as {others[0]}."
-    common = os.path.commonpath([file.parent for file in files])
-    inner = [os.path.relpath(file, common or ".") for file in files]
-    tests = [file for file in inner if TEST_SPLIT.search(file)]
-    if tests and any("train" in file.lower() for file in set(inner) - set(tests)):
-        yield f"{name}: {tests[0]} is read with the training files. Name those to keep it out."

@@ -1,16 +1,15 @@
 """A data file as text, whatever its compression, byte-order mark, encoding and line ends."""
 
-import io
-import json
 import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from tiercel.dataset.records import SURROGATE, Broken
 from tiercel.dataset.rows import MOST_RECORD_CHARS, SMALL_CHARS, TOO_LONG, Place, Reading
+from tiercel.decoding import NOT_TEXT, open_text
 from tiercel.errors import UserError
 
 GZIP_MAGIC = b"\x1f\x8b"
@@ -67,17 +66,14 @@ class TextFile:
         self._bytes = ByteFile(path, cleanup)
         self._unreported_chars = 0
         with self._bytes.explaining_errors():
-            self._encoding = json.detect_encoding(self._bytes.stream.peek(4)[:4])
-        errors = "surrogateescape" if self._encoding.startswith("utf-8") else "surrogatepass"
-        text = io.TextIOWrapper(cast(io.BufferedReader, self._bytes.stream), self._encoding, errors)
-        self._text = cleanup.enter_context(text)
+            self._text = cleanup.enter_context(open_text(self._bytes.stream, "surrogateescape"))
 
     def read_block(self, chars: int = SMALL_CHARS, to_line_end: bool = False) -> str:
         """Empty at the end of the file."""
         try:
             block = self._text.readline(chars) if to_line_end else self._text.read(chars)
         except UnicodeError:
-            raise UserError(f"{self.path}: {self._not_text()}") from None
+            raise UserError(f"{self.path}: {NOT_TEXT}") from None
         except Exception as error:
             raise self._bytes.explain(error) from None
         self._unreported_chars += len(block)
@@ -117,16 +113,9 @@ class TextFile:
                 "text, or remove the NULs."
             )
         if not text.isascii() and (bad := SURROGATE.search(text)):
-            return text.count("\n", 0, bad.start()), self._not_text()
+            return text.count("\n", 0, bad.start()), Broken(NOT_TEXT)
         return None
 
     def check(self, text: str) -> None:
         if fault := self.find_fault(text):
             raise fault[1]
-
-    def _not_text(self) -> Broken:
-        encoding = self._encoding.upper().removesuffix("-SIG")
-        return Broken(
-            f"this is not {encoding} text. Save the file as UTF-8, or convert it, for example "
-            "with `iconv -f cp1252 -t utf-8`."
-        )

@@ -50,6 +50,8 @@ def token_file(
     for source in sources:
         for warning in source.warnings:
             reporter.warning(warning)
+        for remark in source.remarks:
+            reporter.display.say(f"Files    {remark}")
     path, *others = (file for source in sources for file in source.files)
     with ExitStack() as cleanup:
         try:
@@ -121,7 +123,7 @@ def _announce(path: Path, reporter: Reporter, label: str, origin: str) -> Notes:
     if notes.skipped:
         reporter.warning(f"skipped {counted(notes.skipped, 'broken record')} in all.")
     reporter.display.say(
-        f"{label:<8} {counted(file.header.documents, 'record')}, "
+        f"{label:<8} {counted(file.records, 'record')}, "
         f"{counted(file.header.tokens, 'token')}{origin}"
     )
     return notes

@@ -25,5 +25,3 @@ class HeldOutOptions(OptionSet):
         super().check()
         if self.eval_data and self.holdout:
             raise UserError("--eval-data and --holdout both say what to evaluate on. Give one.")
-        if self.eval_every is not None and not self.eval_data and not self.holdout:
-            raise UserError("--eval-every has no data to evaluate. Add --eval-data or --holdout.")

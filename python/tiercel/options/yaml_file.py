@@ -1,6 +1,5 @@
 """A small YAML file of the user's, as nodes that know their lines."""
 
-import codecs
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from tiercel.decoding import decode
 from tiercel.errors import UserError
 
 MOST_BYTES = 256 << 10
@@ -84,14 +84,10 @@ class YamlFile:
                 f"{self.path} is over {MOST_BYTES >> 10} KiB. "
                 f"Give {self.option} a file of {self.content}."
             )
-        if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            encoding = "utf-16"
-        else:
-            encoding = {0: "utf-16-be", 1: "utf-16-le"}.get(content.find(0), "utf-8-sig")
         try:
-            return content.decode(encoding)
-        except UnicodeError:
-            raise UserError(f"{self.path} is not in UTF-8 or UTF-16. Save it as UTF-8.") from None
+            return decode(content)
+        except UnicodeError as error:
+            raise UserError(f"{self.path}: {error}") from None
 
     def _check_nesting(self, text: str) -> None:
         """An alias of a list or a mapping is refused, because a few can stand for gigabytes."""

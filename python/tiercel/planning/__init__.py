@@ -99,7 +99,7 @@ def _engine_values(
     model: str, data: dataset.Names, chosen: PlanOptions, reporter: Reporter
 ) -> Iterator[dict[str, object]]:
     budget = Budget(None)
-    sources = dataset.find_sources(data, chosen.mix) if data else []
+    sources = dataset.find_splits(data, chosen)[0] if data else []
     source = hub.find_model(model, budget)
     values = chosen.for_engine(model=source.folder, adapter=source.adapter)
     if not sources:
