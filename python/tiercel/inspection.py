@@ -5,12 +5,12 @@ import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 from tiercel import _engine, dataset, hub, scratch
 from tiercel.budget import Budget
-from tiercel.dataset.records import shared_length
 from tiercel.dataset.sources import PREPARED_NAME
 from tiercel.dataset.tokenizer import ModelTokenizer, find_tokenizer
 from tiercel.display import open_display
@@ -20,18 +20,16 @@ from tiercel.options.data import DataOptions
 from tiercel.options.goldfish import GoldfishOptions
 from tiercel.options.machine import MACHINE
 from tiercel.report import Reporter
+from tiercel.text_stream import TextStream
 from tiercel.values import flag, path, size, whole_number
 
 REPORT = "the report"
-CONTEXT_TOKENS = 4
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReportOptions(OptionSet):
     show: int | None = option(REPORT, whole_number, "N", "records to show, with their targets (0)")
-    seq_len: int | None = option(
-        REPORT, whole_number, "L", "tokens in a row (1024, or what the chats need)"
-    )
+    seq_len: int | None = option(REPORT, whole_number, "L", "tokens in a row (from the data)")
     out: Path | None = option(REPORT, path, "DIR", "write a prepared set, to be given as DATA")
     overwrite: bool | None = option(REPORT, flag, "", "replace a set that DIR already holds")
 
@@ -55,6 +53,11 @@ def data(model: str | os.PathLike[str], data: dataset.Names, **options: object) 
         goldfish = _engine.resolve_goldfish(chosen.goldfish, chosen.goldfish_context)
         sources = dataset.find_sources(data, chosen.mix)
         if chosen.out is not None:
+            if goldfish is not None:
+                raise UserError(
+                    "a prepared set does not hold --goldfish, so a run on it would learn every "
+                    "token. Prepare it without, and give --goldfish to `train`."
+                )
             _check_out(chosen.out, bool(chosen.overwrite))
         budget = Budget(chosen.memory)
         source = hub.find_model(os.fspath(model), budget)
@@ -75,8 +78,6 @@ def data(model: str | os.PathLike[str], data: dataset.Names, **options: object) 
             reporter.warning("no token is a target, so there is nothing to train on.")
         elif survey.loses_many_targets and not chosen.allow_truncation:
             reporter.warning("training on this needs a longer --seq-len, or --allow-truncation.")
-        if goldfish is not None and chosen.out is not None:
-            reporter.warning("a prepared set does not hold --goldfish. Give it to `train` too.")
     return facts
 
 
@@ -91,6 +92,7 @@ def _facts(survey: _engine.DataSurvey, tokens: dataset.Tokens) -> dict[str, Any]
         "dropped": survey.dropped,
         "skipped": tokens.notes.skipped,
         "kinds": tokens.notes.kinds,
+        "unread_columns": tokens.notes.unread,
         "longest": survey.longest,
         "seq_len": survey.seq_len,
         "sources": [{"rows": rows, "epoch_rows": epoch} for rows, epoch in survey.parts],
@@ -112,8 +114,9 @@ def _examples(
     tokenizer = find_tokenizer(tokens.model, budget)
     file = _engine.TokenFile(tokens.path)
     names = dict(enumerate(tokens.notes.files))
-    for index in range(min(count, file.header.documents)):
-        document = file.document(index)
+    for document in map(file.document, range(file.header.documents)):
+        if document.record >= count:
+            return
         ids, labels = file.read_start(document, row_length, goldfish)
         _, all_labels = file.read_start(document, row_length)
         yield {
@@ -135,20 +138,16 @@ def _stretches(
             return "".join(f" {token}" for token in some)
         return str(tokenizer.library.decode(some, skip_special_tokens=False))
 
-    begin = 0
+    stream = TextStream(decode, [])
+    pieces = list(map(stream.add, ids))  # A character of several tokens comes with the last.
+    if pieces:
+        pieces[-1] += stream.finish()
     kinds = (
         (label >= 0, label != before) for label, before in zip(labels, all_labels, strict=True)
     )
-    for (is_target, is_dropped), run in groupby(kinds):
-        end = begin + len(list(run))
-        # A token's text depends on what is before it, such as whether it keeps its space.
-        start = max(begin - CONTEXT_TOKENS, 0)
-        text = decode(ids[start:end])
-        shared = shared_length(text, decode(ids[start:begin]))
-        yield {"text": text[shared:], "target": is_target} | (
-            {"goldfish": True} if is_dropped else {}
-        )
-        begin = end
+    for (is_target, is_dropped), run in groupby(zip(kinds, pieces, strict=True), itemgetter(0)):
+        stretch = {"text": "".join(piece for _, piece in run), "target": is_target}
+        yield stretch | ({"goldfish": True} if is_dropped else {})
 
 
 def _check_out(out: Path, overwrite: bool) -> None:

@@ -32,6 +32,7 @@ def test_values_read_as_on_the_command_line(encoding, line_end):
 
 def test_text_copied_from_a_web_page_reads_the_same():
     assert read(YAML.replace(": ", "\xa0:\xa0")) == EXPECTED
+    assert read(f"```yaml\n{YAML}```\n") == EXPECTED
 
 
 def test_options_of_the_data_may_be_mappings():

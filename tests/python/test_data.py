@@ -15,6 +15,7 @@ from pyarrow import parquet
 
 from tiercel import UserError
 from tiercel.dataset import json_rows, rows, table_rows, text_file
+from tiercel.decoding import decode
 from tiny import (
     END,
     VOCABULARY,
@@ -70,13 +71,21 @@ FILES = {
 
 @pytest.mark.parametrize(
     ("encoding", "newline"),
-    [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-16-be", "\r")],
+    [
+        *[("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-16-be", "\r")],
+        *[("utf-16-le", "\n"), ("utf-32", "\n"), ("utf-32-be", "\r\n")],
+    ],
 )
 def test_files_read_the_same_however_they_were_saved(tmp_path, model, encoding, newline):
     for name, content in (FILES | {"B.Txt": TEXTS[0], "c.md": TEXTS[0]}).items():
         (tmp_path / name).write_text(content, encoding, newline=newline)
     files = [tmp_path / name for name in [*FILES, "B.Txt", "c.md"]]
     assert read_documents(model, *files) == expected(TEXTS * len(FILES) + TEXTS[:1] * 2)
+
+
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff")))
+def test_utf8_is_never_taken_for_another_encoding(text):
+    assert decode(text.encode()) == text
 
 
 @pytest.mark.parametrize(("suffix", "compress"), [(".gz", gzip.compress), (".ZST", zstd.compress)])
@@ -131,9 +140,9 @@ def test_folders_and_patterns_give_their_data_in_order(tmp_path, model, capsys):
         write_records(tmp_path / f"{name}.jsonl", [{"text": name}])
     (tmp_path / "README.md").write_text("About these records")
     (tmp_path / "b/loop").symlink_to(tmp_path)
-    assert read_documents(model, tmp_path) == expected(["a", "b/test", "b/train"])
+    assert read_documents(model, tmp_path) == expected(["a", "b/train"])
     warnings = capsys.readouterr().err
-    assert "README.md" in warnings and "test.jsonl is read with the training files" in warnings
+    assert "README.md" in warnings and "and not test" in warnings
     assert read_documents(model, f"{tmp_path}/*/tr*.jsonl") == expected(["b/train"])
 
 
@@ -154,14 +163,14 @@ def test_labels_and_masks_choose_the_targets(tmp_path, model):
     ]
 
 
-def test_columns_can_be_named(tmp_path, model, capsys):
+def test_columns_can_be_named(tmp_path, model):
     (tmp_path / "a.csv").write_text("Question,Answer,text\nWhy, not,other\n")
     usual = write_records(tmp_path / "b.jsonl", [{"prompt": "Why", "completion": " not"}])
     columns = "prompt=question,completion=answer"
     named, detected = read_examples(model, tmp_path / "a.csv", usual, columns=columns)
     assert named == detected
-    read_examples(model, tmp_path / "a.csv", columns={"text": "body"})
-    assert "--columns text=body was not used" in capsys.readouterr().err
+    with pytest.raises(UserError, match=r"--columns text=body fits no record of .*'Question'"):
+        read_examples(model, tmp_path / "a.csv", columns={"text": "body"})
 
 
 @pytest.mark.parametrize(
@@ -186,7 +195,7 @@ def test_columns_can_be_named(tmp_path, model, capsys):
         (b'{"input_ids": [1, 2], "labels": [2, -100]}', "not shifted"),
         (b'{"messages": [{"role": "narrator", "content": "a"}]}', "role 'narrator'"),
         (b'{"messages": [{"role": "user"}]}', "message 1 has no content"),
-        (b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "not text"),
+        (b'{"messages": [{"role": "user", "content": [{"type": "table"}]}]}', "not text"),
         (b'{"text": "caf\xe9"}', "not UTF-8"),
         (rb'{"text": "\ud83d"}', "half a character"),
     ],
@@ -208,7 +217,9 @@ def test_a_bad_line_is_named_and_skipped_only_on_request(tmp_path, model, capsys
         ("a.jsonl", b'\xef\xbb\xbf\n{"text": ""}\n', "a.jsonl is empty"),
         ("a.txt", b"fine\nfine\nPK\x03\x04\x00", "line 3: there is a NUL"),
         ("a.txt", "cut short".encode("utf-16")[:-1], "not UTF-8, UTF-16 or UTF-32"),
-        ("a.xlsx", b"PK", "no format"),
+        ("a.docx", b"PK", "no format"),
+        ("a.xlsx", b"PK", "cannot be read as a workbook"),
+        ("a.csv", "text\nd\u2019été".encode("cp1252"), "line 2: this is not UTF-8.*CSV UTF-8"),
         ("a.json", b'[{"text": "a"},\n\n {"text": 1.5}]', r"line 3 \(record 2\): text is not"),
         ("a.json", b'[{"text": "a"},\n{"text":\n b}]', r"line 3 \(record 2\): this is not JSON"),
         ("a.json", b'[{"text": "a"}', "expected ',' and found the end"),

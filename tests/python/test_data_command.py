@@ -4,12 +4,13 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 
 import tiercel
-from tiercel import UserError, cli
+from tiercel import UserError, cli, scratch
 from tiercel.dataset import cache
 from tiny import END, make_tokenizer, write_model, write_records
 
@@ -131,6 +132,40 @@ def test_a_prepared_set_trains_alike_and_the_model_carries_template_and_stops():
     assert tiercel.data("model", ["prepared", "prepared"], mix=[1, 2])["records"] == 4
     with pytest.raises(UserError, match="another tokenizer"):
         tiercel.data(write_model(Path("other"), make_tokenizer("llama3")), "prepared")
+
+
+def test_an_option_that_a_prepared_set_cannot_follow_is_refused():
+    chosen = {"chat_template": "chat.jinja", "train_on": "last"}
+    tiercel.data("model", ["chats.jsonl"] * 2, out="prepared", mix=[1, 2], **chosen)
+    assert tiercel.data("model", "prepared", **chosen)["records"] == 4
+    others = {
+        "chat_template": "plain",
+        "train_on": "all",
+        "template_arg": "a=1",
+        "columns": "text=a",
+    }
+    for name, value in others.items():
+        with pytest.raises(UserError, match=f"prepared already.*--{name.replace('_', '-')}"):
+            tiercel.data("model", "prepared", **{name: value})
+    with pytest.raises(UserError, match="prepared with --mix"):
+        tiercel.data("model", ["prepared", "prepared"])
+    with pytest.raises(UserError, match="does not hold --goldfish"):
+        tiercel.data("model", "prepared", out="other", goldfish=4)
+
+
+def test_a_token_file_survives_a_command_that_starts_beside_it(monkeypatch):
+    """The other command clears the folder after the file is made, and before it is locked."""
+    make_file = tempfile.mkstemp
+
+    def make_file_and_start_another(**arguments):
+        made = make_file(**arguments)
+        monkeypatch.setattr(tempfile, "mkstemp", make_file)
+        with scratch.token_file(Path("shared")):
+            return made
+
+    monkeypatch.setattr(tempfile, "mkstemp", make_file_and_start_another)
+    with scratch.token_file(Path("shared")) as path:
+        assert os.listdir("shared") == [path.name]
 
 
 NO_NETWORK = """

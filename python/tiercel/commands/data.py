@@ -66,6 +66,8 @@ def _counts(facts: dict[str, Any]) -> Iterator[str]:
     yield f"Dropped    {counted(facts['dropped'], 'record')} without a target"
     if facts["skipped"]:
         yield f"Skipped    {counted(facts['skipped'], 'broken record')}"
+    if facts["unread_columns"]:
+        yield f"Not read   {', '.join(map(repr, facts['unread_columns']))}"
 
 
 def _histogram(lengths: list[dict[str, int]]) -> Iterator[str]:

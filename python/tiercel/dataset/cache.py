@@ -22,7 +22,12 @@ from tiercel.hub import ModelSource
 from tiercel.options.data import DataOptions
 
 MOST_BYTES = 16 << 30
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+)
 Progress = Callable[[float], None]
 
 

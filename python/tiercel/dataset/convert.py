@@ -6,13 +6,13 @@ from pathlib import Path
 
 from tiercel import _engine
 from tiercel.budget import Budget
-from tiercel.dataset import json_rows, parquet_rows, plain_text, table_rows
+from tiercel.dataset import arrow_rows, json_rows, parquet_rows, plain_text, sheet_rows, table_rows
 from tiercel.dataset.columns import Columns
 from tiercel.dataset.documents import Documents
 from tiercel.dataset.fields import record_of
 from tiercel.dataset.notes import Notes
 from tiercel.dataset.prepared import open_prepared
-from tiercel.dataset.records import Broken
+from tiercel.dataset.records import Broken, Unsupported
 from tiercel.dataset.rows import Reading, Row
 from tiercel.dataset.sources import Source, format_of
 from tiercel.errors import UserError
@@ -25,6 +25,8 @@ READERS: dict[str | None, Callable[[Path, Reading], Iterator[Row]]] = {
     "json": json_rows.read_rows,
     "table": table_rows.read_rows,
     "parquet": parquet_rows.read_rows,
+    "arrow": arrow_rows.read_rows,
+    "workbook": sheet_rows.read_rows,
 }
 WARNINGS_OF_A_KIND = 5
 
@@ -46,9 +48,18 @@ class Conversion:
         self._writer = _engine.TokenFileWriter(target)
         self._columns = Columns(options.columns or {})
         self._reading = Reading(
-            self._columns, budget, target.parent, bool(options.skip_broken), self._reached
+            self._columns,
+            budget,
+            target.parent,
+            skips_broken=bool(options.skip_broken),
+            drops_media="media" in (options.drop or ()),
+            reached=self._reached,
         )
-        self._notes = Notes()
+        self._notes = Notes(
+            template_arguments=options.template_arg or {},
+            train_on=options.train_on or "assistant",
+            columns=options.columns or {},
+        )
         self._documents = Documents(model, options, self._writer, self._notes, budget, self._warn)
         self._warned: dict[str, int] = {}
         self._done_bytes = 0
@@ -68,8 +79,8 @@ class Conversion:
                     self._documents.drain()
                     self._writer.end_part(source.weight)
             self._documents.drain()
-        for field, name in self._columns.unused.items():
-            self._warn(f"--columns {field}={name} was not used: no record has it with its fields.")
+        self._notes.unused_columns = self._columns.unused
+        self._notes.unread = list(dict.fromkeys([*self._notes.unread, *self._columns.unread]))
         if self._writer.finish(self._notes.dump()).tokens == 0:
             which = files[0] if len(files) == 1 else "every data file"
             state = "has only broken records" if self._notes.skipped else "is empty"
@@ -83,8 +94,12 @@ class Conversion:
             try:
                 if isinstance(row, Broken):
                     raise row
-                record = record_of(row, self._columns) if isinstance(row, dict) else row
-                self._documents.add(record, place)
+                if isinstance(row, dict):
+                    self._documents.add(record_of(row, self._columns, self._options), place)
+                else:
+                    self._documents.add(row, place)
+            except Unsupported as unsupported:
+                raise UserError(f"{place}: {unsupported}") from None
             except Broken as broken:
                 if not self._options.skip_broken:
                     raise UserError(
@@ -103,7 +118,10 @@ class Conversion:
 
         file, notes = open_prepared(path, self._model, self._documents.vocabulary_digest, progress)
         if file.header.parts > 1:
-            self._warn(f"{path} is not the only DATA, so the --mix it was made with is dropped.")
+            raise UserError(
+                f"{path} was prepared with --mix, whose weights would be lost beside other DATA. "
+                "Give it alone, or prepare all the data together."
+            )
         self._documents.drain()
         self._writer.append_documents(file, len(self._notes.files), progress)
         self._documents.note_template(notes.template)

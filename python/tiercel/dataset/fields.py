@@ -1,78 +1,96 @@
 """From a row's keys and values to a record."""
 
+import shlex
 from typing import Any
 
-from tiercel.dataset.columns import MASKS, Columns
-from tiercel.dataset.messages import chat_of, structured
-from tiercel.dataset.records import (
-    Broken,
-    IdRecord,
-    PairRecord,
-    Record,
-    TextRecord,
-    check_characters,
-)
+from tiercel.dataset.cells import has_value, structured, text_of
+from tiercel.dataset.columns import KINDS, MASKS, Columns, Layout, plain_key
+from tiercel.dataset.content import refuse_media
+from tiercel.dataset.exchanges import alpaca_of, chat_of, completion_of
+from tiercel.dataset.flags import switch_of, verdict_of
+from tiercel.dataset.records import Broken, IdRecord, Record, TextRecord, Unsupported
+from tiercel.options.data import DataOptions
 
 IGNORED_LABEL = -100
 
 
-def record_of(row: dict[str, Any], columns: Columns) -> Record:
-    # A table has every column in every row, so those with a value decide first.
-    layout = columns.layout_of(tuple(key for key, value in row.items() if value not in (None, "")))
-    present = tuple(key for key, value in row.items() if value is not None) if not layout else ()
-    if not (layout := layout or columns.layout_of(present)):
-        if whole := columns.layout_of(tuple(row)):
-            null = next(key for key in whole.keys.values() if row[key] is None)
-            raise Broken(f"{null} is null. Give it a value, or remove the record.")
-        raise Broken(f"the record's keys are {columns.describe_mismatch(row)}")
-    fields = {field: row[key] for field, key in layout.keys.items()}
+def record_of(row: dict[str, Any], columns: Columns, options: DataOptions) -> Record:
+    layout = _layout_of(row, columns)
+    needed = KINDS[layout.kind][0]
+    fields = {f: row[key] for f, key in layout.keys.items() if f in needed or has_value(row[key])}
+    for key in layout.others:
+        if key not in columns.unread and has_value(row[key]):
+            columns.note_unread(key)
     match layout.kind:
         case "text":
-            return TextRecord([_text(fields, "text")])
+            text = fields["text"]  # A fraction is no document, but a sign of the wrong column.
+            return TextRecord([text_of(None if isinstance(text, float) else text, "text")])
         case "ids":
             return _ids(fields)
-        case "chat":
-            return chat_of(structured(fields["messages"], "messages", list), fields)
-        case "alpaca":
-            return _alpaca(fields)
-    return _completion(fields)
+        case "preference":
+            raise _refuse_pair(layout, fields)
+    if "media" not in (options.drop or ()):
+        for key in layout.media:
+            if has_value(row[key]) and row[key] != "[]":
+                raise refuse_media(f"the record has {key[:40]!r}")
+    if "label" in fields and verdict_of(fields["label"]) is None:
+        del fields["label"]
+        columns.note_unread(layout.keys["label"])
+    _check_wanted(layout, fields)
+    if layout.kind == "chat":
+        is_chosen = any("rejected" in plain_key(key) for key in layout.others)
+        return chat_of(fields, options, only_last=is_chosen)
+    return alpaca_of(fields, options) if layout.kind == "alpaca" else completion_of(fields, options)
 
 
-def _text(fields: dict[str, Any], name: str) -> str:
-    value = fields.get(name, "")
-    if type(value) is int:  # What a spreadsheet or pandas makes of an answer such as 42.
-        return str(value)
-    if not isinstance(value, str):
-        raise Broken(f"{name} is not a string. Put it in quotes, or name another with --columns.")
-    return check_characters(value)
+def _layout_of(row: dict[str, Any], columns: Columns) -> Layout:
+    """A table has every column in every row, so those with a value decide, after --columns."""
+    layout = columns.layout_of(tuple(key for key, value in row.items() if has_value(value)))
+    if columns.named and not (layout and layout.is_named):
+        whole = columns.layout_of(tuple(row))
+        layout = whole if whole and whole.is_named else layout
+    if layout is None:
+        present = tuple(key for key, value in row.items() if not _is_null(value))
+        layout = columns.layout_of(present) or columns.layout_of(tuple(row))
+    if layout is None:
+        raise Broken(f"the record's keys are {columns.describe_mismatch(row)}")
+    for field in KINDS[layout.kind][0]:
+        if _is_null(row[key := layout.keys[field]]):
+            raise Broken(f"{key} is null. Give it a value, or remove the record.")
+    return layout
 
 
-def _completion(fields: dict[str, Any]) -> Record:
-    def turns(name: str, role: str) -> list[Any]:
-        value = fields[name]
-        return (
-            value if isinstance(value, list) else [{"role": role, "content": _text(fields, name)}]
+def _is_null(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and not has_value(value))
+
+
+def _check_wanted(layout: Layout, fields: dict[str, Any]) -> None:
+    if "label" in fields and not verdict_of(fields["label"]):
+        raise Broken(
+            f"this is preference data: its {layout.keys['label']} marks the answer as bad, and "
+            "Tiercel can only learn good ones. Remove such records, or give --columns label= if "
+            "the column means something else."
         )
+    if "weight" in fields and not (is_on := switch_of(fields["weight"])):
+        has = f"the record has {layout.keys['weight']} {str(fields['weight'])[:40]}"
+        ignore = "give --columns weight= to ignore the column"
+        if is_on is None:
+            raise Unsupported(f"{has}, and all records count alike. Make it 1, or {ignore}.")
+        raise Broken(f"{has}, so it is not to be learned. Remove it, or {ignore}.")
 
-    if any(isinstance(fields[name], list) for name in ("prompt", "completion")) or (
-        fields.keys() & {"system", "tools"}
-    ):
-        prompt, completion = turns("prompt", "user"), turns("completion", "assistant")
-        return chat_of(prompt + completion, fields, learned_turns=len(completion))
-    return PairRecord(_text(fields, "prompt"), _text(fields, "completion"))
 
-
-def _alpaca(fields: dict[str, Any]) -> Record:
-    question = "\n\n".join(filter(None, [_text(fields, "instruction"), _text(fields, "input")]))
-    exchanges = structured(fields.get("history") or [], "history", list)
-    if not all(isinstance(pair, list) and len(pair) == 2 for pair in exchanges):
-        raise Broken('history is not a list of pairs. Write [["question", "answer"], ...].')
-    turns = [
-        {"role": role, "content": content}
-        for pair in [*exchanges, [question, _text(fields, "output")]]
-        for role, content in zip(("user", "assistant"), pair, strict=True)
-    ]
-    return chat_of(turns, fields, is_alpaca=True)
+def _refuse_pair(layout: Layout, fields: dict[str, Any]) -> Unsupported:
+    chosen, rejected = layout.keys["chosen"], layout.keys["rejected"]
+    if "question" in fields:
+        named, learned = f"prompt={layout.keys['question']},completion={chosen}", "answers"
+    elif isinstance(fields["chosen"], list) or str(fields["chosen"]).lstrip().startswith("[{"):
+        named, learned = f"messages={chosen}", "answers"
+    else:
+        named, learned = f"text={chosen}", "texts, from start to end"
+    return Unsupported(
+        f"this is preference data, with {chosen!r} and {rejected!r}, and Tiercel cannot learn from "
+        f"what is rejected. To learn the chosen {learned}, give --columns {shlex.quote(named)}"
+    )
 
 
 def _ids(fields: dict[str, Any]) -> IdRecord:

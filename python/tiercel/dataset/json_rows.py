@@ -3,10 +3,11 @@
 import json
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+from tiercel.dataset.frames import WRAPPERS, rows_in
 from tiercel.dataset.records import Broken
 from tiercel.dataset.rows import (
     MOST_RECORD_CHARS,
@@ -26,23 +27,41 @@ from tiercel.errors import UserError
 EXAMPLE = '{"text": "..."}'
 BLANK = " \t\n\ufeff\x1a"  # Files joined by `cat` keep their marks, and old DOS tools add an end.
 SPACE = re.compile(f"[{BLANK}]*")
-WRAPPER = re.compile(r'\{\s*"(data|train|records|rows|examples|items)"\s*:\s*(?=\[\s*\{)', re.I)
+WRAPPER = re.compile(rf'\{{\s*"({"|".join(WRAPPERS)})"\s*:\s*(?=\[\s*\{{)', re.I)
+ASIDE = re.compile(r"```\w*|//.*")
+"""A line around the records: the fence of text copied from a chat, or a comment."""
 LONGEST_WORD = len(r"\ud83d\ude00")
 
 
 def read_rows(path: Path, reading: Reading) -> Iterator[Row]:
     with ExitStack() as cleanup:
         file = TextFile(path, reading, cleanup)
-        while (start := file.read_block(to_line_end=True)) and not start.strip(BLANK):
+        while (start := file.read_block(to_line_end=True)) and _is_no_data(start):
             file.line += start.endswith("\n")
         opening = start.strip(BLANK)
-        is_document = extension_of(path) == ".json" and (
-            not opening.endswith("}") or WRAPPER.match(opening)
-        )
+        is_json = extension_of(path) == ".json"
+        is_document = is_json and (not opening.endswith("}") or WRAPPER.match(opening))
         if opening.startswith("[") or opening == "{" or is_document:
-            yield from _Values(file, start, reading).rows()
+            rows = _Values(file, start, reading).rows()
         else:
-            yield from _lines(file, start, reading)
+            rows = _lines(file, start, reading)
+        yield from _with_tables_spread(rows, reading) if is_json else rows
+
+
+def _is_no_data(line: str) -> bool:
+    return not (line := line.strip(BLANK)) or bool(ASIDE.fullmatch(line))
+
+
+def _with_tables_spread(rows: Iterator[Row], reading: Reading) -> Iterator[Row]:
+    for place, row in rows:
+        table = None
+        if isinstance(row, dict) and not place.record:
+            with suppress(Broken):  # The record's own reading says what is wrong with its keys.
+                table = rows_in(row, reading.columns)
+        if table is None:
+            yield place, row
+        for number, inner in enumerate(table or (), 1):
+            yield place._replace(record=number), inner
 
 
 def _lines(file: TextFile, start: str, reading: Reading) -> Iterator[Row]:
@@ -52,7 +71,8 @@ def _lines(file: TextFile, start: str, reading: Reading) -> Iterator[Row]:
             if not (line := file.read_line(start)):
                 return
             file.check(line)
-            if line := line.rstrip(BLANK).removeprefix("\ufeff"):
+            line = line.rstrip(BLANK).removeprefix("\ufeff")
+            if line.startswith("{") or not _is_no_data(line):
                 reading.require_room(line, place)
                 yield place, _object(parse_json(line))
         except json.JSONDecodeError as error:
@@ -89,9 +109,39 @@ class _Values:
         if wrapper := WRAPPER.match(self._text, self._at):
             self._move_to(wrapper.end())
             yield from self._array()
-            self._expect("}")
+            self._pass_other_keys()
         while mark := self._peek():
-            yield from self._array() if mark == "[" else [self._row(0)]
+            if aside := ASIDE.match(self._text, self._at):
+                self._move_to(aside.end())
+            else:
+                yield from self._array() if mark == "[" else [self._row(0)]
+
+    def _pass_other_keys(self) -> None:
+        """Those that follow the records in the object around them."""
+        keys = []
+        while self._peek() == ",":
+            self._expect(",")
+            if self._peek() == '"':
+                keys.append(self._next_value())
+                self._expect(":")
+                self._next_value()
+        self._expect("}")
+        with suppress(Broken):
+            if self._reading.columns.layout_of(tuple(keys)):
+                raise UserError(
+                    f"{self._here()}: the object around the records has a record's keys itself. "
+                    "If it is one, put it in an array."
+                )
+        for key in keys:
+            self._reading.columns.note_unread(key)
+
+    def _next_value(self) -> Any:
+        self._peek()
+        value, end = self._decode(self._here())
+        while end == len(self._text) and self._read_more(self._here()):  # A number may go on.
+            value, end = self._decode(self._here())
+        self._move_to(end)
+        return value
 
     def _array(self) -> Iterator[Row]:
         self._expect("[")

@@ -28,6 +28,7 @@ class Notes:
     """The day that the template was told, if it asked."""
     template_arguments: dict[str, object] = field(default_factory=dict)
     train_on: str = ""
+    """Empty if it is not known, or not the same for all records."""
     columns: dict[str, str] = field(default_factory=dict)
     """As --columns named them."""
     unused_columns: list[str] = field(default_factory=list)
@@ -43,6 +44,7 @@ class Notes:
         self.skipped += other.skipped
         self.vocabulary = self.vocabulary or other.vocabulary
         self.stop_ids += other.stop_ids
+        self.train_on = self.train_on if self.train_on == other.train_on else ""
         self.date = self.date or other.date
         self.unread += [name for name in other.unread if name not in self.unread]
 

@@ -42,6 +42,7 @@ class Reading:
     budget: Budget
     scratch: Path
     skips_broken: bool
+    drops_media: bool
     reached: Callable[[int], None]
     """Is told how many of the file's bytes have been read."""
 

@@ -23,10 +23,12 @@ FORMATS = {
     ".csv": "table",
     ".tsv": "table",
     ".parquet": "parquet",
+    ".arrow": "arrow",
+    ".xlsx": "workbook",
     ".tokens": "prepared",
 }
 COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
-KNOWN = ".txt, .md, .jsonl, .json, .csv, .tsv or .parquet, perhaps followed by .gz or .zst"
+KNOWN = ".txt, .md, .jsonl, .json, .csv, .tsv, .xlsx, .parquet or .arrow, perhaps with .gz or .zst"
 # A subfolder with one of these is the output of a run, and no part of the data around it.
 OUTPUT_MARKS = {
     PREPARED_NAME,
@@ -35,6 +37,10 @@ OUTPUT_MARKS = {
     "model.safetensors",
     "tokenizer.json",
 }
+HIDDEN = (".", "~$")  # The second is Excel's lock on a workbook that is open.
+# In a folder that `save_to_disk` wrote, `map` and `filter` leave further copies of the records.
+SAVED_DATASET_MARKS = {"state.json", "dataset_info.json"}
+CACHED = re.compile(r"cache-.*\.arrow|tmp|dataset_info\.json")
 ABOUT_RECORDS = re.compile(r"(readme|licen[cs]e|dataset_infos?|dataset_dict)\.", re.IGNORECASE)
 
 
@@ -112,7 +118,9 @@ def _files_in(path: Path) -> Iterator[Path]:
             continue
         visited.add(real)
         subfolders[:] = sorted(name for name in subfolders if not name.startswith((".", "__")))
-        yield from (Path(folder, name) for name in sorted(names) if not name.startswith("."))
+        if set(names) >= SAVED_DATASET_MARKS:
+            names[:] = [name for name in names if name != "state.json" and not CACHED.match(name)]
+        yield from (Path(folder, name) for name in sorted(names) if not name.startswith(HIDDEN))
 
 
 def _refuse_folder(error: OSError) -> None:
@@ -120,5 +128,5 @@ def _refuse_folder(error: OSError) -> None:
 
 
 def _left_out(name: str, found: list[Path], files: list[Path]) -> Iterator[str]:
-    if others := sorted(set(found) - set(files)):
+    if others := sorted(f for f in set(found) - set(files) if f.name != "dataset_dict.json"):
         yield f"{name}: left out {len(others)} of {len(found)} files, such as {others[0]}."

@@ -91,12 +91,14 @@ def _split_of(path: Path, by_any_word: bool) -> str | None:
     if path.suffix.lower() not in (".md", ".markdown"):
         names += (path.name if by_any_word else path.name.partition(".")[0],)
     for name in reversed(names):
-        words = WORD.findall(name.lower())
-        if by_any_word or len(words) == 1:
-            told = {SPLIT_OF_WORD.get(word) for word in words}
-            if split := next((each for each in (TRAIN, TEST, VALIDATION) if each in told), None):
-                return split
+        if (by_any_word or len(WORD.findall(name)) == 1) and (split := split_named(name)):
+            return split
     return None
+
+
+def split_named(name: str) -> str | None:
+    told = {SPLIT_OF_WORD.get(word) for word in WORD.findall(name.lower())}
+    return next((split for split in (TRAIN, TEST, VALIDATION) if split in told), None)
 
 
 def _without(sources: list[Source], held_out: list[Source]) -> list[Source]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from tiercel.budget import Budget
+from tiercel.dataset.header import BLANK, MOST_TITLE_ROWS, Header
 from tiercel.dataset.records import Broken
 from tiercel.dataset.rows import MOST_RECORD_CHARS, SMALL_CHARS, TOO_LONG, Place, Reading, Row
 from tiercel.dataset.text_file import TextFile
@@ -16,7 +17,6 @@ from tiercel.errors import UserError
 SEPARATORS = ",\t;|"
 NO_SEPARATOR = "\x1f"
 CODE_FENCE = ["```"]
-MOST_TITLE_ROWS = 50
 MOST_ROW_LINES = 1 << 20
 TOO_MANY_LINES = f"the row has over {MOST_ROW_LINES:,} lines. Split it."
 CSV_BYTES_PER_CHAR = 16
@@ -40,8 +40,9 @@ def read_rows(path: Path, reading: Reading) -> Iterator[Row]:
                 text = "".join(lines.taken)
                 file.check(text)
                 reading.require_room(text, place)
-                if "".join(cells).strip(" \t\ufeff\x1a") and cells not in (header, CODE_FENCE):
-                    yield place, _fields(header, cells)
+                is_filled = "".join(cells).strip(BLANK) and cells != CODE_FENCE
+                if is_filled and (fields := _fields(header, cells)):
+                    yield place, fields
             except Broken as broken:
                 lines.give_back_all_but_first()
                 yield place, broken
@@ -100,14 +101,13 @@ def _next_cells(reader: Iterator[list[str]], lines: _Lines, separator: str) -> l
         raise Broken(f"a quote is out of place or not closed ({error}). {QUOTING}") from None
 
 
-def _fields(header: list[str], cells: list[str]) -> dict[str, str]:
-    named = max(index for index, name in enumerate(header, 1) if name.strip())
-    if len(cells) < named or "".join(cells[len(header) :]).strip():
-        raise Broken(f"the header has {named} cells, and this row {len(cells)}. {QUOTING}")
-    return dict(zip(header, cells, strict=False))
+def _fields(header: Header, cells: list[str]) -> dict[str, str] | None:
+    if len(cells) < header.width or "".join(cells[len(header.names) :]).strip():
+        raise Broken(f"the header has {header.width} cells, and this row {len(cells)}. {QUOTING}")
+    return header.fields(cells)
 
 
-def _find_header(file: TextFile, reading: Reading) -> tuple[list[str], str, bool] | None:
+def _find_header(file: TextFile, reading: Reading) -> tuple[Header, str, bool] | None:
     """The column names, their separator, and whether a space follows it. None if all is blank."""
     widest: tuple[int, list[str]] = (0, [])
     titles = 0
@@ -123,7 +123,7 @@ def _find_header(file: TextFile, reading: Reading) -> tuple[list[str], str, bool
                 with suppress(csv.Error):
                     names = next(csv.reader([line], delimiter=separator, skipinitialspace=spaced))
                 if reading.columns.layout_of(tuple(names)):
-                    return names, separator, spaced
+                    return Header(names, reading.columns), separator, spaced
                 if titles <= 3 and len(names) > len(widest[1]):
                     widest = (file.line, names)
     except Broken as broken:

@@ -1,11 +1,13 @@
 """A data file as text, whatever its compression, byte-order mark, encoding and line ends."""
 
+import shutil
 import sys
+import tempfile
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from tiercel.dataset.records import SURROGATE, Broken
 from tiercel.dataset.rows import MOST_RECORD_CHARS, SMALL_CHARS, TOO_LONG, Place, Reading
@@ -53,6 +55,17 @@ class ByteFile:
         if isinstance(error, OSError):
             return UserError(f"cannot read {self.path}: {error.strerror}. Check its permissions.")
         return error
+
+
+def seekable(file: ByteFile, reading: Reading, cleanup: ExitStack) -> IO[bytes]:
+    """The file itself, or else an unpacked copy of it."""
+    if file.stream is file.raw and file.raw.seekable():
+        return file.raw
+    with file.explaining_errors():
+        copy = cleanup.enter_context(tempfile.TemporaryFile(dir=reading.scratch))  # noqa: SIM115
+        shutil.copyfileobj(file.stream, copy)
+    copy.seek(0)
+    return copy
 
 
 class TextFile:

@@ -12,16 +12,15 @@ from tiercel import _engine, scratch
 from tiercel.budget import Budget
 from tiercel.dataset.model_files import model_files
 from tiercel.dataset.notes import Notes
-from tiercel.dataset.prepared import open_prepared
+from tiercel.dataset.prepared import check_options, open_prepared
 from tiercel.dataset.sources import Source, format_of
 from tiercel.dataset.tokenizer import ModelTokenizer
 from tiercel.errors import RunError, UserError
 from tiercel.hub import ModelSource
-from tiercel.options.base import spelled
 from tiercel.options.data import DataOptions
 from tiercel.report import Reporter, counted
 
-FIXED_BY_PREPARING = ("chat_template", "template_arg", "columns", "train_on")
+UNREAD_SHOWN = 12
 
 
 @dataclass(frozen=True)
@@ -62,6 +61,8 @@ def token_file(
                 path = cleanup.enter_context(scratch.token_file(folder or _scratch_folder()))
                 was_cached = _fill(path, sources, model, options, budget, reporter)
                 origin = ", from the cache" if was_cached else ""
+                if not any(source.is_secondary for source in sources):
+                    _check_columns_used(path, sources)
         finally:
             reporter.display.show(None)
         gc.collect()  # The tokenizer's memory is the engine's from here on.
@@ -79,15 +80,13 @@ def _scratch_folder() -> Path:
 def _check_prepared(
     path: Path, model: ModelSource, options: DataOptions, budget: Budget, reporter: Reporter
 ) -> None:
-    open_prepared(
+    _, notes = open_prepared(
         path,
         model,
         lambda: ModelTokenizer(model, budget).digest,
         partial(reporter.progress, "checking data"),
     )
-    for name in FIXED_BY_PREPARING:
-        if getattr(options, name) is not None:
-            reporter.warning(f"{spelled(name)} does not change {path}, which is prepared already.")
+    check_options(path, notes, model, options)
 
 
 def _fill(
@@ -117,6 +116,23 @@ def _fill(
     return False
 
 
+def _check_columns_used(path: Path, sources: list[Source]) -> None:
+    """Or else a slip in a name would have the run learn whatever else the records hold."""
+    notes = Notes.of(_engine.TokenFile(path), path)
+    for field in notes.unused_columns:
+        others = f" Not read are {describe_unread(notes.unread)}." if notes.unread else ""
+        raise UserError(
+            f"--columns {field}={notes.columns[field]} fits no record of "
+            f"{', '.join(source.name for source in sources[:3])}: none has that column beside the "
+            f"other fields of its kind.{others} Mend the name, or leave it out."
+        )
+
+
+def describe_unread(names: list[str]) -> str:
+    more = len(names) - UNREAD_SHOWN
+    return ", ".join(map(repr, names[:UNREAD_SHOWN])) + (f" and {more} more" if more > 0 else "")
+
+
 def _announce(path: Path, reporter: Reporter, label: str, origin: str) -> Notes:
     file = _engine.TokenFile(path)
     notes = Notes.of(file, path)
@@ -126,4 +142,6 @@ def _announce(path: Path, reporter: Reporter, label: str, origin: str) -> Notes:
         f"{label:<8} {counted(file.records, 'record')}, "
         f"{counted(file.header.tokens, 'token')}{origin}"
     )
+    if notes.unread:
+        reporter.display.say(f"Not read {describe_unread(notes.unread)}")
     return notes

@@ -29,6 +29,7 @@ KNOWN_AS = {
     "num_train_epochs": "epochs",
     "output_dir": "out",
     "sequence_len": "seq_len",
+    "warmup_ratio": "warmup",
     "warmup_steps": "warmup",
 }
 

@@ -22,6 +22,11 @@ FIELDS = (
     "output",
     "input_ids",
     "labels",
+    "context",
+    "history",
+    "reasoning",
+    "label",
+    "weight",
 )
 NO_TEMPLATE = "none"
 DROPPABLE = ("reasoning", "tools", "system", "media")

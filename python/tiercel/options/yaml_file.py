@@ -14,6 +14,8 @@ MOST_BYTES = 256 << 10
 MOST_DEPTH = 32
 # A line up to its value, where text copied from a web page has no-break spaces.
 LAYOUT = re.compile(r"^[ \xa0]*(-[ \xa0]+)?([\w-]+[ \xa0]*:[ \xa0]*)?", re.MULTILINE)
+# Around text that was copied from a chat or a README.
+FENCE = re.compile(r"\A(\s*)```\w*(\n.*\n)```\s*\Z", re.DOTALL)
 
 Entries = list[tuple[yaml.Node, yaml.Node]]
 
@@ -49,6 +51,7 @@ class YamlFile:
 
     def entries(self) -> Entries:
         text = LAYOUT.sub(lambda match: match[0].replace("\xa0", " "), self._text())
+        text = FENCE.sub(r"\1\2", text)
         try:
             self._check_nesting(text)
             root = yaml.compose(text, yaml.SafeLoader)

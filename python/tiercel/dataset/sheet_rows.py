@@ -1,0 +1,130 @@
+"""Excel workbooks. Each visible sheet that has a header is a table."""
+
+import datetime
+import sys
+import warnings
+import zipfile
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any
+
+from tiercel.budget import MIB
+from tiercel.dataset.header import MOST_TITLE_ROWS, Header
+from tiercel.dataset.records import Broken
+from tiercel.dataset.rows import Place, Reading, Row
+from tiercel.dataset.splits import TRAIN, split_named
+from tiercel.dataset.text_file import ByteFile, seekable
+from tiercel.errors import UserError
+
+LIBRARY_BYTES = 32 * MIB
+BYTES_PER_STRINGS_BYTE = 8
+"""A workbook keeps the texts of all its cells in one table, which the library loads."""
+BYTES_PER_SHEET_BYTE = 1
+"""The library leaves an empty element behind for each row."""
+
+
+def read_rows(path: Path, reading: Reading) -> Iterator[Row]:
+    with ExitStack() as cleanup:
+        content = seekable(ByteFile(path, cleanup), reading, cleanup)
+        with _explaining_errors(path):
+            book = cleanup.enter_context(closing(_load(content, path, reading)))
+        tables, widest = [], list[str]()
+        for sheet in book.worksheets:
+            rows = _filled_rows(sheet, path)
+            for number, cells in islice(rows, MOST_TITLE_ROWS + 1):
+                names = [_text(cell) for cell in cells]
+                try:
+                    if reading.columns.layout_of(tuple(names)):
+                        tables.append((sheet, Header(names, reading.columns), rows))
+                        break
+                except Broken as broken:
+                    raise UserError(f"{_place(path, sheet, number)}: {broken}") from None
+                widest = max(widest, list(filter(None, names)), key=len)
+        if widest and not tables:
+            mismatch = reading.columns.describe_mismatch(widest)
+            raise UserError(f"{path}: the header's columns are {mismatch}")
+        chosen = [table for table in tables if len(tables) == 1 or _is_for_training(table[0])]
+        for sheet in book.worksheets:
+            if all(sheet is not table[0] for table in chosen) and any(_filled_rows(sheet, path)):
+                reading.columns.note_unread(f"the sheet {sheet.title}")
+        for sheet, header, rows in chosen:
+            for number, cells in rows:
+                if (row := _row(header, cells)) is not None:
+                    yield _place(path, sheet, number), row
+
+
+def _load(content: IO[bytes], path: Path, reading: Reading) -> Any:
+    needed = 0 if "openpyxl" in sys.modules else LIBRARY_BYTES
+    for part in zipfile.ZipFile(content).infolist():
+        is_strings = "strings" in part.filename.lower()
+        if part.filename.endswith(".xml"):
+            needed += part.file_size * (
+                BYTES_PER_STRINGS_BYTE if is_strings else BYTES_PER_SHEET_BYTE
+            )
+    reading.budget.require(needed, f"reading {path}")
+    import openpyxl
+
+    return openpyxl.load_workbook(content, read_only=True, data_only=True, keep_links=False)
+
+
+@contextmanager
+def _explaining_errors(path: Path) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Of styles and the like, which it drops.
+            yield
+    except UserError:
+        raise
+    except Exception as error:  # The library passes on those of zip files, XML and its own checks.
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise UserError(
+            f"{path} cannot be read as a workbook: {cause}. Save it again as .xlsx, without a "
+            "password."
+        ) from None
+
+
+def _filled_rows(sheet: Any, path: Path) -> Iterator[tuple[int, tuple[Any, ...]]]:
+    sheet.reset_dimensions()  # Some writers state a size that leaves rows out.
+    rows = enumerate(sheet.iter_rows(), 1)
+    while True:
+        with _explaining_errors(path):
+            row = next((row for row in rows if any(c.value is not None for c in row[1])), None)
+        if row is None:
+            return
+        yield row
+
+
+def _is_for_training(sheet: Any) -> bool:
+    return sheet.sheet_state == "visible" and split_named(sheet.title) in (None, TRAIN)
+
+
+def _row(header: Header, cells: tuple[Any, ...]) -> dict[str, str] | Broken | None:
+    for name, cell in zip(header.names, cells, strict=False):
+        if cell.data_type == "e" and name in header.wanted:
+            return Broken(f"{name} is the error {cell.value}. Mend its formula.")
+    return header.fields([_text(cell) for cell in cells])
+
+
+def _text(cell: Any) -> str:
+    """Near to what the sheet shows, but with all the digits that it may round away."""
+    from openpyxl.utils.escape import unescape
+
+    match value := cell.value:
+        case None:
+            return ""
+        case str():
+            return str(unescape(value)).replace("\r\n", "\n")
+        case bool():
+            return str(value).upper()
+        case int() | float() if cell.number_format.endswith("%"):
+            return f"{100 * value:.15g}%"
+        case float():
+            return f"{value:.15g}"
+        case datetime.datetime() if value.time() == datetime.time():
+            return str(value.date())
+    return str(value)
+
+
+def _place(path: Path, sheet: Any, number: int) -> Place:
+    return Place(path, number, f"sheet {sheet.title}, row")
