@@ -1,7 +1,7 @@
-// Usage: onednn_ceiling SIDE
+// Usage: onednn_ceiling SIDE [fp32|bf16]
 //
-// Prints oneDNN's best flop/s on square matrices, for each dtype that it has on this CPU, as one
-// JSON object. OMP_NUM_THREADS sets the threads.
+// Prints oneDNN's best flop/s on square matrices, for each dtype that it has on this CPU or for
+// the one named, as one JSON object. OMP_NUM_THREADS sets the threads.
 
 #include <fmt/format.h>
 

@@ -119,13 +119,9 @@ double score_records(const TrainOptions& options, const InferenceSite& site,
                      std::span<const SetToScore> sets) {
   const AuditRows rows(sets);
   const ScoreSink sink = [&](const RowScores& given) {
-    const int64_t row_length = given.tokens() / given.rows().size();
-    for (int64_t row = 0; row < given.rows().size(); ++row) {
-      rows.for_each_piece(given.rows().begin + row,
-                          [&](const SetToScore& owner, Range piece, int64_t column) {
-                            add_piece(owner, piece, given, row * row_length + column);
-                          });
-    }
+    rows.for_each_piece(given.row(), [&](const SetToScore& owner, Range piece, int64_t column) {
+      add_piece(owner, piece, given, column);
+    });
   };
   return score_rows(options, site, rows, sink).seconds;
 }

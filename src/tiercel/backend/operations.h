@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "tiercel/core/tensor.h"
 
@@ -64,7 +65,7 @@ struct Rotation {
 
 /// Causal attention over packed documents. Token t is `positions[t]` tokens into its document, so
 /// it sees the keys from t - min(positions[t], window - 1) to t. A position is 0 or one more than
-/// the one before, and is 0 at every multiple of `row_length`.
+/// the one before, and is 0 where a row starts: at every multiple of `row_length`.
 struct Attention {
   Tensor q;          ///< Real, tokens × (heads · head_dim).
   Tensor k;          ///< tokens × (kv heads · head_dim), the dtype of `q` like `v` and `out`.
@@ -82,6 +83,8 @@ struct Attention {
   float scale = 1;
   /// A promise that each row is one document, for back ends that cannot look at `positions`.
   bool whole_rows = false;
+  /// For the CPU alone: if there are any, rows end at these tokens instead, and may be shorter.
+  std::span<const int64_t> row_ends;
 };
 
 /// All in the dtype of `Attention::q`. The last three are overwritten.

@@ -4,7 +4,7 @@ target_sources(tiercel PRIVATE
   packed_part.cpp
   packing.cpp
   row_fill.cpp
-          selection.cpp
+  selection.cpp
   token_file.cpp
   token_file_writer.cpp
 )

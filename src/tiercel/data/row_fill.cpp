@@ -30,7 +30,7 @@ RowFill measure_fill(const Batches& batches, const BatchOptions& options) {
   double target_count = 0;
   double position_sum = 0;
   for (int64_t sample = 0; sample < samples; ++sample) {
-    const int64_t place = even_part(rows, samples, sample).begin;
+    const int64_t place = rows / samples * sample + rows % samples * sample / samples;
     const int64_t row = place % options.batch_rows;
     batches.fill(place / options.batch_rows, {row, row + 1}, {ids, positions, targets});
     const int64_t used = used_length(targets);

@@ -20,20 +20,10 @@ Executor::Executor(const Hardware& hardware, const Arenas& arenas, bool timed)
 
 void Executor::run(const Schedule& schedule, const Poll& poll, StateSink* sink) {
   TIERCEL_ASSERT(schedule.queue(Queue::checkpoint).empty() || sink != nullptr);
-  Frontier everything{};
-  {
-    std::unique_lock lock(state_.mutex);
-    TIERCEL_ASSERT(!state_.stopped && schedule.program->has_device() == feeder_.has_value());
-    state_.schedule = &schedule;
-    sink_ = sink;
-    state_.started = state_.finished = {};
-    for (size_t queue = 0; queue < kQueueCount; ++queue) {
-      state_.timeline[queue].assign(schedule.queues[queue].size(), {});
-      everything[queue] = static_cast<int32_t>(schedule.queues[queue].size());
-    }
-    start_ready(lock);
-  }
+  sink_ = sink;
   try {
+    schedule.program->count_extents();
+    const Frontier everything = begin(schedule);
     compute_all(poll);
     await(everything, poll);
   } catch (...) {
@@ -45,13 +35,27 @@ void Executor::run(const Schedule& schedule, const Poll& poll, StateSink* sink) 
   state_.schedule = nullptr;
 }
 
+Frontier Executor::begin(const Schedule& schedule) {
+  Frontier everything{};
+  std::unique_lock lock(state_.mutex);
+  TIERCEL_ASSERT(!state_.stopped && schedule.program->has_device() == feeder_.has_value());
+  state_.schedule = &schedule;
+  state_.started = state_.finished = {};
+  for (size_t queue = 0; queue < kQueueCount; ++queue) {
+    state_.timeline[queue].assign(schedule.queues[queue].size(), {});
+    everything[queue] = static_cast<int32_t>(schedule.queues[queue].size());
+  }
+  start_ready(lock);
+  return everything;
+}
+
 void Executor::compute_all(const Poll& poll) {
   const Schedule& schedule = *state_.schedule;
   for (const Entry& entry : schedule.queue(Queue::host)) {
     await(entry.after, poll);
     resolve_operands(schedule, entry, arena_.data(), task_tensors_);
     const Clock::time_point start = Clock::now();
-    entry.operation->task(hardware_.cpu, task_tensors_);
+    if (!entry.operation->is_idle()) entry.operation->task(hardware_.cpu, task_tensors_);
 
     std::unique_lock lock(state_.mutex);
     state_.timeline[kHost][state_.finished[kHost]++] = {start, Clock::now()};
@@ -117,13 +121,16 @@ void Executor::start(Queue queue, int32_t index) {
     finish(queue, index, error);
   };
   if (is_axis(queue)) {
+    // Tokens differ only between the ranks of Z and D, whose collectives never depend on them.
+    if (entry.operation->is_idle()) return done(nullptr);
     resolve_operands(schedule, entry, arena_.data(), collective_tensors_);
     hardware_.job.start(collective_of(*entry.operation, collective_tensors_), std::move(done));
     return;
   }
   if (queue == Queue::checkpoint)
     return sink_->take(entry.chunk, reader_of(entry), std::move(done));
-  const std::span bytes = arena_.span().subspan(schedule.offsets[entry.first_offset], entry.bytes);
+  const std::span bytes =
+      arena_.span().subspan(schedule.offsets[entry.first_offset], schedule.moved_bytes(entry));
   if (queue == Queue::read) {
     hardware_.store.read(entry.chunk, bytes, std::move(done));
   } else {

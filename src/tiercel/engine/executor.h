@@ -31,6 +31,8 @@ class Executor {
   const Timeline& timeline() const { return state_.timeline; }
 
  private:
+  /// Returns the frontier at which all of it has run.
+  Frontier begin(const Schedule& schedule);
   void compute_all(const Poll& poll);
   /// Waits on the calling thread, and throws any error that another queue has met.
   void await(const Frontier& needed, const Poll& poll);

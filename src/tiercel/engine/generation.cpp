@@ -53,7 +53,7 @@ class Generator {
     const int64_t sequences = ceil_div(std::ssize(prompts), ceil_div(std::ssize(prompts), most));
     ports_.lengths.resize(sequences);
     ports_.last_tokens.resize(sequences);
-    ports_.fill_prompts = std::bind_front(&Generator::fill_prompts, this);
+    ports_.fill_prompt = std::bind_front(&Generator::fill_prompt, this);
     ports_.take_logits = std::bind_front(&Generator::choose_token, this);
   }
 
@@ -106,17 +106,11 @@ class Generator {
     return std::ranges::max(ports_.lengths) > 0;
   }
 
-  void fill_prompts(Range sequences, const RowBuffers& buffers) const {
-    std::ranges::fill(buffers.ids, 0);
-    std::ranges::fill(buffers.positions, 0);
-    const int64_t row_length = std::ssize(buffers.ids) / sequences.size();
-    for (int64_t sequence = sequences.begin; sequence < sequences.end; ++sequence) {
-      const int64_t length = ports_.lengths[sequence];
-      if (length == 0) continue;
-      const RowBuffers row = row_of(buffers, sequence - sequences.begin, row_length);
-      std::copy_n(prompts_[first_prompt_ + sequence].begin(), length, row.ids.begin());
-      std::iota(row.positions.begin(), row.positions.begin() + length, 0);
-    }
+  void fill_prompt(int64_t sequence, const RowBuffers& row) const {
+    const int64_t length = ports_.lengths[sequence];
+    if (length == 0) return;
+    std::copy_n(prompts_[first_prompt_ + sequence].begin(), length, row.ids.begin());
+    std::iota(row.positions.begin(), row.positions.begin() + length, 0);
   }
 
   void choose_token(int64_t sequence, std::span<const float> logits) {

@@ -39,7 +39,7 @@ RankTrainer::RankTrainer(const Settings& settings, const Hardware& hardware, con
                                         *held_out, settings.batches.batch_rows, decoder_.grid())),
       ports_(make_ports()),
       planner_({decoder_, state_, settings.precision, settings.batches.batch_rows,
-                settings.batches.row_length, hardware.device != nullptr},
+                settings.batches.row_length, hardware.device != nullptr, settings.fill},
                pins, ports_, hardware.job) {}
 
 RunPorts RankTrainer::make_ports() {
@@ -90,13 +90,16 @@ StepMetrics RankTrainer::step(const Batches& batches, int64_t index, const Execu
   const BatchOptions& shape = settings_.batches;
   ports_.step.whole_rows =
       counts.targets + counts.goldfish_dropped == shape.batch_rows * (shape.row_length - 1);
-  ports_.step.fill_rows = [&batches, index](Range rows, const RowBuffers& buffers) {
-    batches.fill(index, rows, buffers);
+  ports_.step.fill_row = [&batches, index](int64_t row, const RowBuffers& buffers) {
+    batches.fill(index, {row, row + 1}, buffers);
   };
   StateSink* sink = std::exchange(sink_, nullptr);
   const RunSchedules& schedules = plan_.schedules;
   const int64_t groups = schedules.step.program().groups();
+  const int64_t filled = groups > 2 ? groups_with_rows() : groups;
   for (int64_t group = 0; group < groups; ++group) {
+    // The first group and the last have the step's own work to do.
+    if (group >= filled && group > 0 && group + 1 < groups) continue;
     ports_.step.group = group;
     const auto in_group = [&](double fraction) {
       poll((static_cast<double>(group) + fraction) / static_cast<double>(groups));
@@ -115,6 +118,17 @@ StepMetrics RankTrainer::step(const Batches& batches, int64_t index, const Execu
   metrics.predicted_seconds = plan_.step_seconds;
   conclude(metrics, batches.steps());
   return metrics;
+}
+
+int64_t RankTrainer::groups_with_rows() const {
+  const GroupLayout layout = planner_.job().layout(plan_.recipe.batching());
+  RowBuffer buffer(settings_.batches.row_length);
+  Range rows = layout.own_rows;
+  while (!rows.empty() &&
+         used_length(buffer.read(ports_.step.fill_row, rows.end - 1).targets) == 0) {
+    --rows.end;
+  }
+  return std::ranges::max(from_all_ranks(hardware_.job, ceil_div(rows.size(), layout.rows)));
 }
 
 void RankTrainer::conclude(StepMetrics& metrics, int64_t steps) {

@@ -59,6 +59,8 @@ class RankTrainer {
   void run(const Schedule& schedule, int64_t step, const Executor::Poll& poll,
            StateSink* sink = nullptr);
   /// Makes the step's update the pending one, or skips it.
+  /// Of the step at hand, on any rank. Only a run's last step has empty rows, at its end.
+  int64_t groups_with_rows() const;
   void conclude(StepMetrics& metrics, int64_t steps);
   /// The ports with the programs that evaluation needs, if there is a scorer.
   RunPorts make_ports();

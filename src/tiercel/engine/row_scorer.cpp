@@ -12,8 +12,7 @@ RowScorer::RowScorer(const Batches& rows, int64_t most_pass_rows, const Grid& gr
     : rows_(rows), grid_(grid), pass_rows_(even_pass_rows(most_pass_rows)) {}
 
 int64_t RowScorer::even_pass_rows(int64_t most_rows) const {
-  return std::max<int64_t>(ceil_div(rows_.steps(), ceil_div(rows_.steps(), most_rows)),
-                           grid_.ranks() / grid_.stride(Axis::z));
+  return ceil_div(rows_.steps(), ceil_div(rows_.steps(), most_rows));
 }
 
 Program RowScorer::program(TrainingJob job, int64_t micro_batch_rows) const {
@@ -22,22 +21,15 @@ Program RowScorer::program(TrainingJob job, int64_t micro_batch_rows) const {
   return make_score_program(job, micro_batch_rows, ports_);
 }
 
-void RowScorer::fill(Range rows, const RowBuffers& buffers) const {
-  clear_rows(buffers);
-  const int64_t row_length = std::ssize(buffers.ids) / rows.size();
-  for (int64_t row = rows.begin; row < std::min(rows.end, rows_.steps()); ++row) {
-    rows_.fill(row, {0, 1}, row_of(buffers, row - rows.begin, row_length));
-  }
-}
-
 std::optional<Evaluation> RowScorer::evaluate(Communicator& job, const RunPass& run_pass,
                                               const Executor::Poll& poll, const ScoreSink& sink) {
   const Stopwatch watch;
   int64_t pass = 0;
   double loss_sum = 0;
   TokenCounts counts;
-  ports_.fill_rows = [&](Range rows, const RowBuffers& buffers) {
-    fill(rows.shifted(pass * pass_rows_), buffers);
+  ports_.fill_row = [&](int64_t place, const RowBuffers& buffers) {
+    const int64_t row = pass * pass_rows_ + place;
+    if (row < rows_.steps()) rows_.fill(row, {0, 1}, buffers);
   };
   ports_.take_scores = [&](const RowScores& given) {
     if (grid_.rank % grid_.stride(Axis::z) != 0) return;
@@ -47,10 +39,7 @@ std::optional<Evaluation> RowScorer::evaluate(Communicator& job, const RunPass& 
       loss_sum -= scores.log_probability(token);
       ++counts.targets;
     }
-    for (int64_t row = scores.rows().begin; row < std::min(scores.rows().end, rows_.steps());
-         ++row) {
-      counts.tokens += rows_.count(row).tokens;
-    }
+    counts.tokens += rows_.count(scores.row()).tokens;
     if (sink) sink(scores);
   };
   const Executor::Poll in_pass = [&](double fraction) {

@@ -22,8 +22,7 @@ class RowScorer {
 
   int64_t passes() const { return ceil_div(rows_.steps(), pass_rows_); }
   int64_t pass_rows() const { return pass_rows_; }
-  /// Up to `most_rows`. It leaves the last pass as few empty rows as it can, and each part of the
-  /// batch at least one row.
+  /// Up to `most_rows`. It leaves the last pass as few empty rows as it can.
   int64_t even_pass_rows(int64_t most_rows) const;
   /// For a program that was written for `even_pass_rows(most_rows)`.
   void limit_passes_to(int64_t most_rows) { pass_rows_ = even_pass_rows(most_rows); }
@@ -36,8 +35,6 @@ class RowScorer {
                                      const Executor::Poll& poll, const ScoreSink& sink = {});
 
  private:
-  void fill(Range rows, const RowBuffers& buffers) const;
-
   const Batches& rows_;
   Grid grid_;
   int64_t pass_rows_;

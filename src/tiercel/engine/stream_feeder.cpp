@@ -125,10 +125,10 @@ void StreamFeeder::launch(Queue queue, int32_t index) {
   }
   if (entry.operation == nullptr) {
     const std::span host(host_arena_ + schedule.offsets[entry.first_offset],
-                         static_cast<size_t>(entry.bytes));
+                         static_cast<size_t>(schedule.moved_bytes(entry)));
     std::byte* memory = device_arena_.get() + schedule.offsets[entry.first_offset + 1];
     queue == Queue::upload ? device_.upload(host, memory) : device_.download(memory, host);
-  } else {
+  } else if (!entry.operation->is_idle()) {
     resolve_operands(schedule, entry, device_arena_.get(), tensors_);
     is_axis(queue) ? device_.collective(collective_of(*entry.operation, tensors_))
                    : entry.operation->task(device_.backend(), tensors_);

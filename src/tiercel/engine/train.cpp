@@ -42,6 +42,9 @@ class Run {
     warnings_.deliver(observer_);
     resumption_.compare(files_.facts, files_.batches->steps());
     if (resumption_.finished()) return;
+    refuse_together(job_, [&] {
+      files_.settings.fill = measure_fill(*files_.batches, files_.settings.batches);
+    });
     files_.open_outputs(options, job, warnings_);
     warnings_.deliver(observer_);
     refuse_together(job_, [&] {

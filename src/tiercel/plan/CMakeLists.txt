@@ -1,6 +1,7 @@
-target_sources(tiercel PRIVATE addresses.cpp fit.cpp footprint.cpp group_transfers.cpp machine.cpp placement.cpp
-                               planner.cpp recipe_placer.cpp retention.cpp schedule.cpp simulator.cpp
-                               step_program.cpp tier_hazards.cpp transfer_programs.cpp usage.cpp)
+target_sources(tiercel PRIVATE addresses.cpp fit.cpp footprint.cpp group_transfers.cpp machine.cpp
+                               micro_batches.cpp placement.cpp planner.cpp recipe_placer.cpp retention.cpp
+                               schedule.cpp simulator.cpp step_program.cpp tier_hazards.cpp
+                               transfer_programs.cpp usage.cpp)
 
 # Passes that only read the weights.
 target_sources(tiercel PRIVATE forward_writer.cpp generation_programs.cpp score_program.cpp)

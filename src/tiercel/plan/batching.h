@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "tiercel/comm/grid.h"
@@ -19,7 +20,7 @@ struct Batching {
 };
 
 /// A rank's rows of a step, in groups of one shape, since all of them run the same program. Empty
-/// rows make up what the last ones lack.
+/// rows, which cost nothing, make up what the last ones lack.
 struct GroupLayout {
   Range own_rows;      ///< In the whole batch.
   int64_t groups = 1;  ///< The same on every rank.
@@ -30,7 +31,7 @@ struct GroupLayout {
       : own_rows(grid.batch_share(batch_rows)) {
     const int64_t most_rows = Grid{grid.shape}.batch_share(batch_rows).size();
     groups = ceil_div(ceil_div(most_rows, batching.micro_batch_rows), batching.group);
-    rows = ceil_div(own_rows.size(), groups);
+    rows = std::max<int64_t>(1, ceil_div(own_rows.size(), groups));
     micro_batches = ceil_div(rows, batching.micro_batch_rows);
   }
 

@@ -15,19 +15,15 @@ ForwardWriter::ForwardWriter(Program& program, const TrainingJob& job)
                {.tiles_ahead = kTilesGatheredAhead, .first_kept_stage = WeightPolicy::kKeepsNone},
                nullptr) {}
 
-void ForwardWriter::read_rows(int64_t micro_batch_rows, const RowPort& fill) {
-  batches_ =
-      read_micro_batches(pass_.program, job_.layout({micro_batch_rows}), job_.row_length, fill);
-}
-
-std::vector<Value> ForwardWriter::hidden_states(size_t blocks) {
+std::vector<Value> ForwardWriter::hidden_states(std::span<const MicroBatch> batches,
+                                                size_t blocks) {
   begin_stage();
-  std::vector<Value> hidden = job_.decoder.embedding().forward(pass_, batches_);
+  std::vector<Value> hidden = job_.decoder.embedding().forward(pass_, batches);
   for (const ResidualBlock& block : std::span(job_.decoder.blocks()).first(blocks)) {
     begin_stage();
-    for (size_t i = 0; i < batches_.size(); ++i) {
+    for (size_t i = 0; i < batches.size(); ++i) {
       Activations unused;
-      hidden[i] = block.forward(pass_, batches_[i], hidden[i], Keep::input, unused);
+      hidden[i] = block.forward(pass_, batches[i], hidden[i], Keep::input, unused);
     }
   }
   begin_stage();

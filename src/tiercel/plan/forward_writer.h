@@ -14,13 +14,10 @@ class ForwardWriter final : ParameterAccess {
   ForwardWriter(Program& program, const TrainingJob& job);
 
   Pass& pass() { return pass_; }
-  const std::vector<MicroBatch>& batches() const { return batches_; }
 
-  /// Cuts this rank's rows into micro-batches.
-  void read_rows(int64_t micro_batch_rows, const RowPort& fill);
   /// Writes the embedding and the first `blocks` blocks, and returns each micro-batch's hidden
   /// state. The next stage's weights can then be asked for: after all blocks, those of the head.
-  std::vector<Value> hidden_states(size_t blocks);
+  std::vector<Value> hidden_states(std::span<const MicroBatch> batches, size_t blocks);
 
  private:
   void begin_stage();
@@ -34,7 +31,6 @@ class ForwardWriter final : ParameterAccess {
   const TrainingJob& job_;
   Pass pass_;
   WeightFlow weights_;
-  std::vector<MicroBatch> batches_;
 };
 
 }  // namespace tiercel

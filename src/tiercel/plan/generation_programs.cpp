@@ -25,10 +25,11 @@ Program make_prompt_program(const TrainingJob& job, int64_t micro_batch_rows,
   writer.pass().cache = &cache;
   writer.pass().rotations =
       rotation_table(program, job.decoder.config().rope_frequencies, job.row_length);
-  writer.read_rows(micro_batch_rows, [&ports](Range rows, const RowBuffers& buffers) {
-    ports.fill_prompts(rows, buffers);
-  });
-  writer.hidden_states(job.decoder.blocks().size() - 1);  // No key depends on the last MLP.
+  const std::vector<MicroBatch> batches = read_full_rows(
+      program, job.layout({micro_batch_rows}), job.row_length,
+      [&ports](int64_t row, const RowBuffers& buffers) { ports.fill_prompt(row, buffers); });
+  // No key depends on the last MLP.
+  writer.hidden_states(batches, job.decoder.blocks().size() - 1);
   return program;
 }
 
@@ -44,16 +45,16 @@ Program make_decoding_program(const TrainingJob& job, const KeyValueCache& cache
   writer.pass().rotations =
       rotation_table(program, config.rope_frequencies, job.batch_rows,
                      [&ports](int64_t sequence) { return ports.lengths[sequence] - 1; });
-  writer.read_rows(job.batch_rows, [&ports, &config](Range rows, const RowBuffers& buffers) {
+  const auto fill = [&ports, &config](int64_t sequence, const RowBuffers& buffers) {
     // Rotary positions are rows of the table, which here has one for each sequence.
     const bool rotary = !config.rope_frequencies.empty();
-    for (int64_t sequence = 0; sequence < rows.size(); ++sequence) {
-      const int64_t position = std::max<int64_t>(0, ports.lengths[sequence] - 1);
-      buffers.ids[sequence] = ports.last_tokens[sequence];
-      buffers.positions[sequence] = static_cast<int32_t>(rotary ? sequence : position);
-    }
-  });
-  const Value hidden = writer.hidden_states(job.decoder.blocks().size()).front();
+    const int64_t position = std::max<int64_t>(0, ports.lengths[sequence] - 1);
+    buffers.ids[0] = ports.last_tokens[sequence];
+    buffers.positions[0] = static_cast<int32_t>(rotary ? sequence : position);
+  };
+  const std::vector<MicroBatch> batches =
+      read_full_rows(program, tokens.layout({job.batch_rows}), 1, fill);
+  const Value hidden = writer.hidden_states(batches, job.decoder.blocks().size()).front();
 
   const Value logits = job.decoder.head().logits(writer.pass(), hidden);
   program.compute_on(

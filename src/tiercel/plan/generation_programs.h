@@ -17,7 +17,7 @@ struct GenerationPorts {
   /// The tokens that a program takes in and all before them; 0 for a sequence that is not in use.
   std::vector<int64_t> lengths;
   /// For reading prompts.
-  RowPort fill_prompts;
+  RowPort fill_prompt;
   /// For decoding: the last token of each sequence, and who gets the logits of the token after it.
   std::vector<int32_t> last_tokens;
   std::function<void(int64_t sequence, std::span<const float> logits)> take_logits;

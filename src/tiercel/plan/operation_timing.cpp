@@ -36,9 +36,9 @@ Tensor as_row(std::byte* start, int64_t bytes) {
 /// Gives each operation fresh addresses from a ring, so that state is as cold as in a step.
 class Workbench {
  public:
-  Workbench(const Program& step, int64_t row_length, Backend& backend, std::span<std::byte> ring,
+  Workbench(const Program& step, RowPattern rows, Backend& backend, std::span<std::byte> ring,
             Device* device)
-      : step_(step), row_length_(row_length), backend_(backend), ring_(ring), device_(device) {
+      : step_(step), rows_(rows), backend_(backend), ring_(ring), device_(device) {
     backend_.zero(as_row(ring_.data(), std::ssize(ring_)));
     wait();
   }
@@ -92,11 +92,11 @@ class Workbench {
     return tensors;
   }
 
-  /// Those of rows that are one document each. They are valid as ids and as targets too.
+  /// Those of documents of one length. They are valid as ids and as targets too.
   void write_positions(Tensor target) {
     std::vector<int32_t> positions(target.size());
     for (int64_t i = 0; i < target.size(); ++i)
-      positions[i] = static_cast<int32_t>(i % row_length_);
+      positions[i] = static_cast<int32_t>(i % rows_.length % rows_.document_length);
     if (device_ == nullptr) {
       std::ranges::copy(positions, target.row<int32_t>(0));
       return;
@@ -111,7 +111,7 @@ class Workbench {
   }
 
   const Program& step_;
-  int64_t row_length_;
+  RowPattern rows_;
   Backend& backend_;
   std::span<std::byte> ring_;
   Device* device_;
@@ -171,11 +171,11 @@ void derive_slowness(const Program& step, Queue queue, Processor& processor) {
 
 }  // namespace
 
-bool time_operations(const Program& step, int64_t row_length, const Hardware& hardware,
+bool time_operations(const Program& step, RowPattern rows, const Hardware& hardware,
                      std::span<std::byte> scratch, int64_t device_bytes, Machine& machine) {
   bool any = false;
   if (auto samples = untimed_samples(step, Queue::host, machine.host); !samples.empty()) {
-    any = time_samples(std::move(samples), {step, row_length, hardware.cpu, scratch, nullptr},
+    any = time_samples(std::move(samples), {step, rows, hardware.cpu, scratch, nullptr},
                        machine.host);
   }
   if (auto samples = untimed_samples(step, Queue::device, machine.device); !samples.empty()) {
@@ -183,7 +183,7 @@ bool time_operations(const Program& step, int64_t row_length, const Hardware& ha
     const std::shared_ptr<std::byte> memory = hardware.device->allocate(bytes);
     const std::span ring(memory.get(), static_cast<size_t>(bytes));
     any |= time_samples(std::move(samples),
-                        {step, row_length, hardware.device->backend(), ring, hardware.device},
+                        {step, rows, hardware.device->backend(), ring, hardware.device},
                         machine.device);
   }
   return any;

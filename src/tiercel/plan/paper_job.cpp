@@ -20,8 +20,8 @@ MomentFormat moments_of(const TrainingJob& job) {
 }  // namespace
 
 JobShape JobShape::of(const TrainingJob& job) {
-  return {job.decoder.config(), job.decoder.grid(), job.precision, moments_of(job),
-          job.batch_rows,       job.row_length,     job.has_device};
+  return {job.decoder.config(), job.decoder.grid(), job.precision,  moments_of(job),
+          job.batch_rows,       job.row_length,     job.has_device, job.fill};
 }
 
 JobShape JobShape::with_layers(int64_t count) const {
@@ -39,20 +39,21 @@ bool JobShape::is_tiny() const {
 std::string JobShape::key() const {
   return fmt::format(
       "{} {} layers {} hidden {} mlp {} heads {}/{} vocabulary {} parameters {} lora {}/{} tile {} "
-      "grid {} types {}/{} batch {}x{}",
+      "grid {} types {}/{} batch {}x{} filled {:.3}/{:.3}",
       model.family, has_device ? "gpu" : "cpu", layers(), model.hidden, model.mlp, model.heads,
       model.kv_heads, model.vocabulary, parameter_count(model), model.lora.rank,
       model.lora.targets.size(), tile_values_of(model), fmt::join(grid.shape, ","),
-      static_cast<int>(precision), static_cast<int>(moments), batch_rows, row_length);
+      static_cast<int>(precision), static_cast<int>(moments), batch_rows, row_length, fill.tokens,
+      fill.targets);
 }
 
 PaperJob::PaperJob(const JobShape& shape)
     : decoder_(shape.model, shape.grid),
       state_(decoder_.parameters(), shape.grid, shape.precision, {.moments = shape.moments}, 0),
-      job_{decoder_,         state_,           shape.precision,
-           shape.batch_rows, shape.row_length, shape.has_device} {
-  ports_.step.fill_rows = [](Range /*rows*/, const RowBuffers& /*buffers*/) {};
-  ports_.step.whole_rows = true;
+      job_{decoder_,         state_,           shape.precision, shape.batch_rows,
+           shape.row_length, shape.has_device, shape.fill} {
+  ports_.step.fill_row = [](int64_t /*row*/, const RowBuffers& /*buffers*/) {};
+  ports_.step.whole_rows = shape.fill.document == 1;
   ports_.step.pending.emplace();
 }
 

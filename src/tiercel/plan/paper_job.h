@@ -15,6 +15,7 @@ struct JobShape {
   int64_t batch_rows = 0;
   int64_t row_length = 0;
   bool has_device = false;
+  RowFill fill;
 
   static JobShape of(const TrainingJob& job);
 

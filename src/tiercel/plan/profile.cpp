@@ -162,8 +162,9 @@ void Profile::time_step(const JobShape& shape, const Batching& batching, const P
       kind.first->timed_seconds[kind.second] = known->at(0);
   }
   hardware_.job.exchange({});
-  if (time_operations(step, shape.row_length, hardware_, room.scratch, room.device_bytes,
-                      machine_)) {
+  const RowPattern rows{shape.row_length,
+                        std::llround(std::ceil(shape.fill.document * shape.row_length))};
+  if (time_operations(step, rows, hardware_, room.scratch, room.device_bytes, machine_)) {
     ProfileFile::Entries timed;
     for (const auto& [key, kind] : kinds) {
       const auto seconds = kind.first->timed_seconds.find(kind.second);

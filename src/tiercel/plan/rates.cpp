@@ -18,8 +18,9 @@ uint64_t signature_of(const Operation& operation) {
   for (const char letter : std::string_view(operation.work.name)) hash = hash * 131 + letter;
   for (const auto& [value, access] : operation.operands) {
     if (!value) continue;
-    hash = mix_bits(hash ^ static_cast<uint64_t>(value.rows << 8 | static_cast<int>(value.dtype)));
-    hash = mix_bits(hash ^ static_cast<uint64_t>(value.cols));
+    hash = mix_bits(
+        hash ^ static_cast<uint64_t>(value.expected_rows() << 8 | static_cast<int>(value.dtype)));
+    hash = mix_bits(hash ^ static_cast<uint64_t>(value.expected_cols()));
   }
   return hash;
 }
@@ -27,7 +28,7 @@ uint64_t signature_of(const Operation& operation) {
 double Processor::modelled_seconds(const Operation& operation) const {
   int64_t bytes = 0;
   for (const Operand& operand : operation.operands) {
-    bytes += operand.value.bytes() * (operand.access == Access::modify ? 2 : 1);
+    bytes += operand.value.expected_bytes() * (operand.access == Access::modify ? 2 : 1);
   }
   const double moving = static_cast<double>(bytes) / memory_bytes_per_second;
   const bool attends = std::string_view(operation.work.name).starts_with("attention");
@@ -63,8 +64,9 @@ double Network::seconds(const Operation& collective, const Grid& grid) const {
   const Link rates = link(group);
   const bool scatters = collective.collective == CollectiveKind::reduce_scatter;
   const bool gathers = collective.collective == CollectiveKind::all_gather;
-  const double sent = static_cast<double>(collective.operands[scatters ? 0 : 1].value.bytes()) *
-                      (group.size - 1) / group.size;
+  const double sent =
+      static_cast<double>(collective.operands[scatters ? 0 : 1].value.expected_bytes()) *
+      (group.size - 1) / group.size;
   // An all-reduce is a reduce-scatter and then an all-gather.
   return (gathers ? 0 : rates.latency_seconds + sent / rates.reduced_bytes_per_second) +
          (scatters ? 0 : rates.latency_seconds + sent / rates.gathered_bytes_per_second);

@@ -2,44 +2,44 @@
 
 #include <cmath>
 #include <functional>
+#include <span>
 
 #include "tiercel/backend/operations.h"
 
 namespace tiercel {
 
-/// What the model made of the targets of some rows, whose tokens lie end to end.
+/// What the model made of the targets of a row.
 class RowScores {
  public:
-  RowScores(Range rows, Tensor targets, Tensor state)
-      : rows_(rows), targets_(targets), state_(state) {}
+  /// `places` has each token's row of `state`, or -1.
+  RowScores(int64_t row, std::span<const int32_t> places, Tensor state)
+      : row_(row), places_(places), state_(state) {}
 
-  Range rows() const { return rows_; }
-  RowScores shifted(int64_t first_row) const {
-    return {rows_.shifted(first_row), targets_, state_};
-  }
-  int64_t tokens() const { return targets_.cols; }
+  int64_t row() const { return row_; }
+  RowScores shifted(int64_t first_row) const { return {row_ + first_row, places_, state_}; }
+  int64_t tokens() const { return std::ssize(places_); }
 
-  /// The next two mean something only where this holds.
-  bool has_target(int64_t token) const { return targets_.row<int32_t>(0)[token] >= 0; }
+  /// The next two may be asked only where this holds.
+  bool has_target(int64_t token) const { return places_[token] >= 0; }
   double log_probability(int64_t token) const {
-    const float* state = state_.row<float>(token);
+    const float* state = state_.row<float>(places_[token]);
     return static_cast<double>(state[kLossTargetLogit]) - state[kLossMaximum] -
            std::log(static_cast<double>(state[kLossSum]));
   }
   /// Whether no token has a larger logit than the target.
   bool is_likeliest(int64_t token) const {
-    const float* state = state_.row<float>(token);
+    const float* state = state_.row<float>(places_[token]);
     return state[kLossTargetLogit] == state[kLossMaximum];
   }
 
  private:
-  Range rows_;
-  Tensor targets_;
+  int64_t row_;
+  std::span<const int32_t> places_;
   Tensor state_;
 };
 
-/// Gets the scores of some rows that this rank computed, and only if it is the first on X and Y.
-/// Rows count from the first of all, and any past the last are empty.
+/// Gets the scores of a row that this rank computed, and only if it is the first on X and Y.
+/// Rows count from the first of all.
 using ScoreSink = std::function<void(const RowScores&)>;
 
 }  // namespace tiercel

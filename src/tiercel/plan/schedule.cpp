@@ -96,7 +96,7 @@ class Assembler {
     const Chunk& chunk = program_.chunks()[stay.chunk];
     const bool is_state = chunk.kind != ChunkKind::activations && !chunk.carried;
     add(queue, {.chunk = stay.chunk,
-                .bytes = bytes_of(stay.chunk),
+                .bytes = chunk.moved_bytes(&Extent::expected),
                 .last_read = queue == Queue::read && !is_state && !stay.needed_later});
   }
 

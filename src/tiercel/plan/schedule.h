@@ -25,7 +25,7 @@ struct Entry {
   /// In Schedule::offsets: one for each operand. A transfer has the host's, then any device's.
   size_t first_offset = 0;
   ChunkId chunk = -1;
-  int64_t bytes = 0;       ///< Of the transfer.
+  int64_t bytes = 0;       ///< Of the transfer, on average.
   bool last_read = false;  ///< Whether storage may forget the chunk after this.
   bool on_device = false;  ///< For a checkpoint's entry: whether its chunk is in device memory.
 
@@ -42,6 +42,10 @@ struct Schedule {
   std::vector<int64_t> offsets;  ///< Of chunks, in the arena of the tier where the entry runs.
 
   const std::vector<Entry>& queue(Queue which) const { return queues[index_of(which)]; }
+  /// Of a transfer, in the run that is under way.
+  int64_t moved_bytes(const Entry& entry) const {
+    return program->chunks()[entry.chunk].moved_bytes(&Extent::count);
+  }
   /// The bytes that a queue of transfers moves.
   int64_t traffic_bytes(Queue which) const;
 };

@@ -8,8 +8,9 @@
 namespace tiercel {
 
 struct ScorePorts {
-  RowPort fill_rows;
-  /// Gets this rank's rows in order. The ranks along X and Y get the same.
+  RowPort fill_row;
+  /// Gets those of this rank's rows that have a target, in order. The ranks along X and Y get the
+  /// same.
   std::function<void(const RowScores&)> take_scores;
 };
 

@@ -64,15 +64,11 @@ size_t first_kept_stage(const Decoder& decoder, const Recipe& recipe) {
   return recipe.regathered_layers == 0 ? 0 : 1 + 2 * recipe.regathered_layers;
 }
 
-/// Writes a group's rows, given their places in the first group.
-void fill_group(const StepPorts& ports, const GroupLayout& layout, Range first_rows,
-                const RowBuffers& buffers) {
-  const Range wanted = first_rows.shifted(ports.group * layout.rows);
-  const Range rows = wanted.intersect(layout.own_rows);
-  if (rows.size() < wanted.size()) clear_rows(buffers);
-  if (rows.empty()) return;
-  const int64_t tokens = std::ssize(buffers.ids) / wanted.size() * rows.size();
-  ports.fill_rows(rows, row_of(buffers, 0, tokens));
+/// Writes a row of the running group, given its place in the first.
+void fill_in_group(const StepPorts& ports, const GroupLayout& layout, int64_t place,
+                   const RowBuffers& buffers) {
+  const int64_t row = place + ports.group * layout.rows;
+  if (layout.own_rows.contains(row)) ports.fill_row(row, buffers);
 }
 
 class StepWriter final : ParameterAccess, OwnerAccess {
@@ -111,10 +107,11 @@ class StepWriter final : ParameterAccess, OwnerAccess {
   void read_inputs() {
     Program& program = pass_.program;
     program.zero(totals_);
+    pass_.document_share = job_.fill.document;
     pass_.rotations =
         rotation_table(program, job_.decoder.config().rope_frequencies, job_.row_length);
-    batches_ = read_micro_batches(program, layout_, job_.row_length,
-                                  std::bind_front(fill_group, std::cref(ports_), layout_));
+    batches_ = read_micro_batches(program, layout_, job_.row_length, job_.fill,
+                                  std::bind_front(fill_in_group, std::cref(ports_), layout_));
   }
 
   void forward() {
@@ -218,31 +215,6 @@ class StepWriter final : ParameterAccess, OwnerAccess {
 };
 
 }  // namespace
-
-void clear_rows(const RowBuffers& rows) {
-  std::ranges::fill(rows.ids, 0);
-  std::ranges::fill(rows.positions, 0);
-  std::ranges::fill(rows.targets, -1);
-}
-
-std::vector<MicroBatch> read_micro_batches(Program& program, const GroupLayout& layout,
-                                           int64_t row_length, const RowPort& fill) {
-  std::vector<MicroBatch> batches;
-  for (int64_t index = 0; index < layout.micro_batches; ++index) {
-    const Range rows = layout.micro_batch(index);
-    const Value all = program.temporary(DType::i32, 3, rows.size() * row_length);
-    batches.push_back({all.slice_rows({0, 1}), all.slice_rows({1, 2}), all.slice_rows({2, 3}),
-                       index + 1 == layout.micro_batches, rows.begin});
-    program.compute_on(
-        Queue::host, {"read rows"},
-        [fill, rows](Backend& /*backend*/, Tensor ids, Tensor positions, Tensor targets) {
-          fill(rows,
-               {ids.values<int32_t>(), positions.values<int32_t>(), targets.values<int32_t>()});
-        },
-        out(batches.back().ids), out(batches.back().positions), out(batches.back().targets));
-  }
-  return batches;
-}
 
 Program make_step_program(const TrainingJob& job, const Recipe& recipe, StepPorts& ports) {
   Program program = job.new_program(Lifetime::repeating, job.layout(recipe.batching()).groups);

@@ -4,10 +4,9 @@
 #include <optional>
 #include <vector>
 
-#include "tiercel/data/batches.h"
 #include "tiercel/model/layers/decoder.h"
 #include "tiercel/optim/sharded_state.h"
-#include "tiercel/plan/batching.h"
+#include "tiercel/plan/micro_batches.h"
 
 namespace tiercel {
 
@@ -19,6 +18,7 @@ struct TrainingJob {
   int64_t batch_rows = 0;  ///< Over all ranks.
   int64_t row_length = 0;
   bool has_device = false;
+  RowFill fill;
 
   Program new_program(Lifetime lifetime, int64_t groups = 1) const {
     return {lifetime, decoder.grid(), has_device, state.chunks(), groups};
@@ -30,7 +30,8 @@ struct TrainingJob {
   TrainingJob with_state_for(const Batching& batching) const {
     return {decoder,    layout(batching).groups > 1 ? state.for_groups() : state,
             precision,  batch_rows,
-            row_length, has_device};
+            row_length, has_device,
+            fill};
   }
   /// The first rank has the most rows.
   GroupLayout largest_layout(const Batching& batching) const {
@@ -55,24 +56,9 @@ struct Recipe {
   Batching batching() const { return {micro_batch_rows, group}; }
 };
 
-/// Writes rows of the whole batch for a program that is running.
-using RowPort = std::function<void(Range rows, const RowBuffers&)>;
-
-inline RowBuffers row_of(const RowBuffers& rows, int64_t index, int64_t row_length) {
-  const auto part = [&](auto all) { return all.subspan(index * row_length, row_length); };
-  return {part(rows.ids), part(rows.positions), part(rows.targets)};
-}
-
-/// Makes rows that have no targets, and so add nothing to a loss or a gradient.
-void clear_rows(const RowBuffers& rows);
-
-/// The micro-batches of a group, with the calls of `fill` that write them.
-std::vector<MicroBatch> read_micro_batches(Program& program, const GroupLayout& layout,
-                                           int64_t row_length, const RowPort& fill);
-
 /// What a step exchanges with its caller each time it runs.
 struct StepPorts {
-  RowPort fill_rows;
+  RowPort fill_row;
   int64_t group = 0;  ///< The one that is running.
   float loss_scale = 1;
   bool whole_rows = false;               ///< Whether each row is one document.

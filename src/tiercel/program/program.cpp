@@ -1,6 +1,23 @@
 #include "tiercel/program/program.h"
 
+#include <algorithm>
+
+#include "tiercel/core/pages.h"
+
 namespace tiercel {
+
+int64_t Chunk::moved_bytes(int64_t Extent::*size) const {
+  const int64_t used = used_rows != nullptr ? used_rows->*size * row_bytes : bytes;
+  return round_up(std::max<int64_t>(used, 1), kPageBytes);
+}
+
+bool Operation::is_idle() const {
+  return !work.runs_without_tokens && std::ranges::any_of(operands, [](const Operand& operand) {
+    const Extent* extent =
+        operand.value.used_rows ? operand.value.used_rows : operand.value.used_cols;
+    return extent != nullptr && extent->count == 0;
+  });
+}
 
 Program::Program(Lifetime lifetime, const Grid& grid, bool has_device, std::vector<Chunk> state,
                  int64_t groups)
@@ -22,6 +39,17 @@ Value Program::temporary(DType dtype, int64_t rows, int64_t cols) {
   const Value value{static_cast<ChunkId>(chunks_.size()), dtype, 0, rows, cols, cols};
   chunks_.push_back({ChunkKind::activations, value.bytes()});
   return value;
+}
+
+Value Program::temporary_like(Value other, DType dtype, int64_t cols) {
+  const Value value = temporary(dtype, other.rows, cols);
+  chunks_.back().used_rows = other.used_rows;
+  chunks_.back().row_bytes = cols * size_of(dtype);
+  return value.within(other.used_rows);
+}
+
+void Program::count_extents() const {
+  for (const auto& count : counters_) count();
 }
 
 void Program::append(Operation operation) {
@@ -51,7 +79,7 @@ void Program::copy(Value source, Value target) {
 
 Value Program::converted(Value source, DType dtype) {
   if (source.dtype == dtype) return source;
-  const Value target = temporary(dtype, source.rows, source.cols);
+  const Value target = temporary_like(source, dtype, source.cols);
   copy(source, target);
   return target;
 }
@@ -67,6 +95,7 @@ void Program::all_reduce(const char* name, Axis axis, Value value) {
 }
 
 Value Program::all_gather(const char* name, Axis axis, Value part) {
+  part = part.whole();
   const Value whole = temporary(part.dtype, grid_.size(axis), part.size());
   append({.work = {name},
           .queue = queue_of(axis),

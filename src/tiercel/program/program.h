@@ -22,6 +22,12 @@ struct Chunk {
   ChunkKind kind = ChunkKind::activations;
   int64_t bytes = 0;
   bool carried = false;  ///< State that lasts only from the first group of a step to the last.
+  /// If its rows follow the data, transfers move only the used ones.
+  const Extent* used_rows = nullptr;
+  int64_t row_bytes = 0;
+
+  /// In whole pages, with `size` as Extent::expected or Extent::count.
+  int64_t moved_bytes(int64_t Extent::*size) const;
 };
 
 /// A step runs its program once for each group of its rows. This says which groups run an
@@ -39,7 +45,9 @@ struct GroupRole {
 /// An operation's name, and its arithmetic where that and not memory bounds its speed.
 struct Work {
   const char* name = "";
-  double flops = 0;
+  double flops = 0;  ///< At the expected sizes.
+  /// Other operations are left out when an operand has no tokens.
+  bool runs_without_tokens = false;
 };
 
 struct Operation {
@@ -53,6 +61,9 @@ struct Operation {
   std::vector<Operand> operands;
   /// On a queue that computes: does the work, given a tensor for each operand.
   std::function<void(Backend&, std::span<const Tensor>)> task;
+
+  /// In the run that is under way.
+  bool is_idle() const;
 };
 
 /// How a program meets the state: it creates it, carries it to its own next run, or uses it up.
@@ -94,6 +105,12 @@ class Program {
 
   /// A new chunk, which takes up room from its first use to its last.
   Value temporary(DType dtype, int64_t rows, int64_t cols);
+  /// One with a row for each of those of `other`, of which as many are used.
+  Value temporary_like(Value other, DType dtype, int64_t cols);
+
+  /// Adds a call that comes before each run, and sets the counts of extents. It keeps them alive.
+  void count_with(std::function<void()> count) { counters_.push_back(std::move(count)); }
+  void count_extents() const;
 
   /// Adds a call of `task(backend, tensors...)`, with one tensor for each of `operands`. It runs
   /// on the device if there is one, so it may only pass the tensors on to the back end.
@@ -118,7 +135,7 @@ class Program {
 
   /// Collectives take contiguous values. On an axis of one rank, the first does nothing.
   void all_reduce(const char* name, Axis axis, Value value);
-  /// The result has a row for each rank.
+  /// The result has a row for each rank, with all of its `part`, whatever is used of that.
   Value all_gather(const char* name, Axis axis, Value part);
   void reduce_scatter(const char* name, Axis axis, Value whole, Value part);
 
@@ -138,6 +155,7 @@ class Program {
   std::vector<Chunk> chunks_;
   int64_t groups_;
   std::vector<Operation> operations_;
+  std::vector<std::function<void()>> counters_;
   Turn turn_ = Turn::every;
   Phase phase_ = Phase::forward;
   int32_t stage_ = 0;

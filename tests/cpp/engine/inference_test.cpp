@@ -90,8 +90,7 @@ TEST_F(Inference, GreedyTokensAreTheLikeliestOfOnePassWithoutACache) {
   score_rows(options_, site(), joined(continuations), [&](const RowScores& scores) {
     for (int64_t token = 0; token < scores.tokens(); ++token) {
       if (!scores.has_target(token)) continue;
-      const bool generated =
-          token % 40 + 1 >= std::ssize(prompts_[scores.rows().begin + token / 40]);
+      const bool generated = token + 1 >= std::ssize(prompts_[scores.row()]);
       likeliest_by_generated[generated] += scores.is_likeliest(token) ? 1 : 0;
     }
   });

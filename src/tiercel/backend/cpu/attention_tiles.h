@@ -45,9 +45,14 @@ class AttentionTiles {
     const Range group = Range{key_head, key_head + 1}.scaled(operands_.group_size);
     return group.shifted(-operands_.group_offset).intersect({0, heads()});
   }
-  int64_t rows() const { return ceil_div(operands_.q.rows, operands_.row_length); }
+  int64_t rows() const {
+    const std::span ends = operands_.row_ends;
+    return ends.empty() ? ceil_div(operands_.q.rows, operands_.row_length) : std::ssize(ends);
+  }
   Range row(int64_t index) const {
-    return piece({0, operands_.q.rows}, operands_.row_length, index);
+    const std::span ends = operands_.row_ends;
+    if (ends.empty()) return piece({0, operands_.q.rows}, operands_.row_length, index);
+    return {index == 0 ? 0 : ends[index - 1], ends[index]};
   }
   int64_t chunks_in_row() const { return ceil_div(operands_.row_length, kChunk); }
   bool pairs() const { return arithmetic_ != Arithmetic::fp32; }

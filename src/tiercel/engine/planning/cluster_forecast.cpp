@@ -34,6 +34,7 @@ class Attempt {
       : options_(options),
         cluster_(cluster),
         settings_(resolve_settings(options, ranks)),
+        steps_(size_up_data(options, settings_)),
         shape_(shape_of(settings_, cluster.gpu && options.device != DeviceChoice::cpu)),
         machine_(cluster.machine(ranks, options.precision)),
         neighbours_(cluster.ranks_on_a_node(ranks)),
@@ -126,7 +127,7 @@ class Attempt {
 
   /// Every rank is taken to be like the first.
   RunPlan report() const {
-    RunPlan report = report_ranks(*alone_, settings_, planned_, steps_to_plan(options_, settings_));
+    RunPlan report = report_ranks(*alone_, settings_, planned_, steps_);
     const int ranks = shape_.grid.ranks();
     report.device = shape_.has_device ? cluster_.gpu->name : "CPU";
     if (shape_.has_device) {
@@ -153,6 +154,7 @@ class Attempt {
   const Cluster& cluster_;
   std::unique_ptr<Communicator> alone_ = make_single_process();
   Settings settings_;
+  int64_t steps_;
   JobShape shape_;
   Machine machine_;
   int64_t neighbours_;

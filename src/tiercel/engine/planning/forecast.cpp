@@ -30,9 +30,11 @@ std::filesystem::path default_scratch(const std::filesystem::path& out) {
 
 }  // namespace
 
-int64_t steps_to_plan(const TrainOptions& options, const Settings& settings) {
+int64_t size_up_data(const TrainOptions& options, Settings& settings) {
   if (options.tokens.empty()) return options.steps.value_or(kAssumedSteps);
-  return open_batches(options.tokens, settings.batches, [](const std::string&) {})->steps();
+  const auto batches = open_batches(options.tokens, settings.batches, [](const std::string&) {});
+  settings.fill = measure_fill(*batches, settings.batches);
+  return batches->steps();
 }
 
 std::string forecast(const TrainOptions& options, Communicator& job, Observer& observer) {
@@ -49,7 +51,7 @@ std::string forecast(const TrainOptions& options, Communicator& job, Observer& o
   std::unique_ptr<ChunkStore> store;
   refuse_together(job, [&] {
     settings = resolve_settings(options, job.ranks());
-    steps = steps_to_plan(options, settings);
+    steps = size_up_data(options, settings);
     cpu = make_cpu_backend({threads, cache_folder()});
     store = open_chunk_store(paths);
   });

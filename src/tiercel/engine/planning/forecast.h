@@ -20,7 +20,8 @@ std::string forecast(const TrainOptions& options, Communicator& job, Observer& o
 /// memory, the storage or the ranks that would do.
 std::string forecast(const TrainOptions& options, const Cluster& cluster, int ranks);
 
-/// From the data or the options, and else a round number.
-int64_t steps_to_plan(const TrainOptions& options, const Settings& settings);
+/// Sets `settings.fill`, and returns the steps: from the data or the options, and else a round
+/// number.
+int64_t size_up_data(const TrainOptions& options, Settings& settings);
 
 }  // namespace tiercel

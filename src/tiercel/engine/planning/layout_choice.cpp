@@ -30,7 +30,8 @@ JobShape shape_of(const Settings& settings, bool has_device) {
           settings.optimizer.moments,
           settings.batches.batch_rows,
           settings.batches.row_length,
-          has_device};
+          has_device,
+          settings.fill};
 }
 
 Pins pins_of(const TrainOptions& options) {

@@ -1,6 +1,7 @@
 #include "tiercel/engine/planning/plan_record.h"
 
 #include <algorithm>
+#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "tiercel/core/file.h"
@@ -89,6 +90,7 @@ std::string PlanRecord::json(const Outlook* outlook) const {
   const StepSchedules& step = plan.schedules.step;
   const Duration simulation = simulate(step, machine);
   const int64_t ranks = shape.grid.ranks();
+  const auto places = static_cast<double>(shape.batch_rows * shape.row_length);
   Json all{{"version", kFormatVersion},
            {"source", cluster.empty() ? "measured profile" : "prediction from a cluster file"},
            {"cluster", cluster.empty() ? Json() : Json(cluster)},
@@ -99,6 +101,8 @@ std::string PlanRecord::json(const Outlook* outlook) const {
            {"steps", report.steps},
            {"batch_size", report.batch_size},
            {"seq_len", report.seq_len},
+           {"step_tokens", std::llround(places * shape.fill.tokens)},
+           {"step_target_tokens", std::llround(places * shape.fill.targets)},
            {"seed", report.seed},
            {"holdout", report.holdout},
            {"device", report.device},

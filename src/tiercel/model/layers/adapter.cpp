@@ -34,7 +34,7 @@ Adapter::Adapter(ParameterTable& table, const MatrixLayout& layout) {
 
 Value Adapter::reduce(const Pass& pass, Value x) const {
   const Value a = pass.parameters.weights(a_);
-  const Value reduced = pass.program.temporary(pass.dtype, x.rows, a.rows);
+  const Value reduced = pass.program.temporary_like(x, pass.dtype, a.rows);
   multiply(pass.program, "adapter input",
            {.a = x, .b = a, .c = reduced, .transpose_b = true, .scale = scale_});
   return reduced;
@@ -53,7 +53,7 @@ void Adapter::forward(const Pass& pass, Value x, Value y) const {
 }
 
 Value Adapter::add_input_gradient(const Pass& pass, Value dy, Value dx) const {
-  const Value dreduced = pass.program.temporary(pass.dtype, dy.rows, modules_.back().reduced.end);
+  const Value dreduced = pass.program.temporary_like(dy, pass.dtype, modules_.back().reduced.end);
   for (const Module& module : modules_) {
     multiply(pass.program, "adapter output gradient",
              {.a = dy.slice_cols(module.outputs),

@@ -1,6 +1,7 @@
 #include "tiercel/model/layers/attention.h"
 
 #include <algorithm>
+#include <cmath>
 #include <optional>
 #include <utility>
 
@@ -16,12 +17,18 @@ struct AttentionSettings {
   int64_t row_length, head_dim, group_size, group_offset, window;
   float scale;
   const bool* whole_rows;
+  const RowCuts* cuts;
 
   Attention with(Tensor q, Tensor k, Tensor v, Tensor out, Tensor log_sums,
                  Tensor positions) const {
-    return {q,         k,          v,          out,        log_sums,
-            positions, row_length, head_dim,   group_size, group_offset,
-            window,    scale,      *whole_rows};
+    Attention operands{q,         k,          v,          out,        log_sums,
+                       positions, row_length, head_dim,   group_size, group_offset,
+                       window,    scale,      *whole_rows};
+    if (cuts != nullptr) {
+      operands.row_length = cuts->length;
+      operands.row_ends = cuts->ends;
+    }
+    return operands;
   }
 };
 
@@ -59,12 +66,13 @@ class SelfAttention final : public Mixer {
     }
     if (pass.cache != nullptr) pass.cache->start(pass, batch, index_, {{}, saved.key.y, raw.v});
 
-    saved.mixed = program.temporary(pass.dtype, batch.tokens(), raw.q.cols);
-    saved.log_sums = program.temporary(DType::f32, raw.q.cols / head_dim_, batch.tokens());
+    saved.mixed = program.temporary_like(raw.q, pass.dtype, raw.q.cols);
+    saved.log_sums = program.temporary(DType::f32, raw.q.cols / head_dim_, batch.tokens())
+                         .within(nullptr, raw.q.used_rows);
     program.compute(
         {"attention", 2 * product_flops(pass, batch)},
-        [settings = settings(pass)](Backend& backend, Tensor q, Tensor k, Tensor v,
-                                    Tensor positions, Tensor out, Tensor log_sums) {
+        [settings = settings(pass, batch)](Backend& backend, Tensor q, Tensor k, Tensor v,
+                                           Tensor positions, Tensor out, Tensor log_sums) {
           backend.attention(settings.with(q, k, v, out, log_sums, positions));
         },
         in(saved.query.y), in(saved.key.y), in(raw.v), in(batch.positions), out(saved.mixed),
@@ -74,15 +82,15 @@ class SelfAttention final : public Mixer {
   Value backward(const Pass& pass, const MicroBatch& batch, const Activations& saved,
                  Value dmixed) const override {
     Program& program = pass.program;
-    const Value dprojected = program.temporary(pass.dtype, batch.tokens(), saved.projected.cols);
+    const Value dprojected = program.temporary_like(dmixed, pass.dtype, saved.projected.cols);
     const Value dall = zeroed_keys_values(pass, batch);
     const Qkv raw = columns_of(saved.projected, saved.all_keys_values, heads_.used_keys);
     const Qkv d = columns_of(dprojected, dall, heads_.used_keys);
     program.compute(
         {"attention gradient", 5 * product_flops(pass, batch)},
-        [settings = settings(pass)](Backend& backend, Tensor q, Tensor k, Tensor v,
-                                    Tensor positions, Tensor out, Tensor log_sums, Tensor dout,
-                                    Tensor dq, Tensor dk, Tensor dv) {
+        [settings = settings(pass, batch)](Backend& backend, Tensor q, Tensor k, Tensor v,
+                                           Tensor positions, Tensor out, Tensor log_sums,
+                                           Tensor dout, Tensor dq, Tensor dk, Tensor dv) {
           backend.attention_backward(settings.with(q, k, v, out, log_sums, positions),
                                      {dout, dq, dk, dv});
         },
@@ -109,7 +117,7 @@ class SelfAttention final : public Mixer {
   /// Room for the keys and values of all heads, where ranks share them.
   Value zeroed_keys_values(const Pass& pass, const MicroBatch& batch) const {
     if (!heads_.shares_keys) return {};
-    const Value all = pass.program.temporary(pass.dtype, batch.tokens(), 2 * heads_.key_width);
+    const Value all = row_for_each(pass.program, batch.ids, pass.dtype, 2 * heads_.key_width);
     pass.program.zero(all);
     return all;
   }
@@ -122,17 +130,17 @@ class SelfAttention final : public Mixer {
     return {q, projected.slice_cols(own), projected.slice_cols(own.shifted(own.size()))};
   }
 
-  AttentionSettings settings(const Pass& pass) const {
+  AttentionSettings settings(const Pass& pass, const MicroBatch& batch) const {
     return {pass.row_length,     head_dim_,     heads_.group_size,
             heads_.group_offset, layer_.window, layer_.attention_scale,
-            pass.whole_rows};
+            pass.whole_rows,     batch.cuts};
   }
 
   /// The flops of one product between the queries and the keys that they see.
   double product_flops(const Pass& pass, const MicroBatch& batch) const {
-    const int64_t half_row = ceil_div(pass.row_length, 2);
-    const int64_t keys = layer_.window > 0 ? std::min(layer_.window, half_row) : half_row;
-    return 2.0 * static_cast<double>(batch.tokens() * keys * heads_.queries.size());
+    const int64_t half = std::llround(std::ceil(pass.document_share * pass.row_length / 2));
+    const int64_t keys = layer_.window > 0 ? std::min(layer_.window, half) : half;
+    return 2.0 * static_cast<double>(batch.ids.expected_cols() * keys * heads_.queries.size());
   }
 
   HeadLayout heads_;

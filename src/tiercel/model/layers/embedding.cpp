@@ -77,7 +77,7 @@ std::vector<Value> Embedding::forward(const Pass& pass, std::span<const MicroBat
     hidden = look_up_at_owners(pass.program, *owners, tokens_, batches);
   } else {
     for (const MicroBatch& batch : batches) {
-      hidden.push_back(pass.program.temporary(DType::f32, batch.tokens(), tokens_.width));
+      hidden.push_back(row_for_each(pass.program, batch.ids, DType::f32, tokens_.width));
       pass.program.zero(hidden.back());
     }
     look_up(pass, tokens_, &MicroBatch::ids, batches, hidden);

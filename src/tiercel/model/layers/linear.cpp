@@ -19,11 +19,11 @@ Value Linear::forward(const Pass& pass, Value x, Value residual) const {
   Program& program = pass.program;
   const int64_t outputs = tiles_.back().rows.end;
   if (residual && program.grid().size(input_axis_) == 1) {
-    const Value y = program.temporary(DType::f32, x.rows, outputs);
+    const Value y = program.temporary_like(x, DType::f32, outputs);
     project(pass, x, y, residual);
     return y;
   }
-  Value y = program.temporary(pass.dtype, x.rows, outputs);
+  Value y = program.temporary_like(x, pass.dtype, outputs);
   project(pass, x, y, {});
   program.all_reduce("sum outputs", input_axis_, y);
   if (!residual) return y;
@@ -73,7 +73,7 @@ Value Linear::backward(const Pass& pass, const MicroBatch& batch, Value x, Value
 
 Value Linear::input_gradient(const Pass& pass, Value dy, int64_t inputs) const {
   const Value dx =
-      pass.program.temporary(tiles_.size() == 1 ? pass.dtype : DType::f32, dy.rows, inputs);
+      pass.program.temporary_like(dy, tiles_.size() == 1 ? pass.dtype : DType::f32, inputs);
   for (const Tile& tile : tiles_) {
     multiply(pass.program, "input gradient",
              {.a = dy.slice_cols(tile.rows),

@@ -9,12 +9,33 @@ namespace {
 Value merged_state(Program& program, Value state) {
   if (program.grid().size(Axis::x) == 1) return state;
   const Value parts = program.all_gather("gather loss statistics", Axis::x, state);
-  const Value merged = program.temporary(DType::f32, state.rows, state.cols);
+  const Value merged = program.temporary_like(state, DType::f32, state.cols);
   program.compute(
       {"merge loss"},
       [](Backend& backend, Tensor parts, Tensor state) { backend.loss_merge(parts, state); },
       in(parts), out(merged));
   return merged;
+}
+
+/// The rows of `hidden` that have a target.
+Value predicting_rows(Program& program, const MicroBatch& batch, Value hidden) {
+  const Value rows = row_for_each(program, batch.predicting, DType::f32, hidden.cols);
+  program.zero(rows);
+  add_lookup(program, hidden, 0, batch.predicting, rows);
+  return rows;
+}
+
+/// The gradient of all rows, from that of those.
+Value spread_over_tokens(Program& program, const MicroBatch& batch, Value gradient) {
+  const Value all = row_for_each(program, batch.ids, DType::f32, gradient.cols);
+  program.zero(all);
+  program.compute(
+      {"spread gradient"},
+      [](Backend& backend, Tensor all, Tensor places, Tensor rows) {
+        backend.lookup_backward({all, 0, places, rows});
+      },
+      inout(all), in(batch.predicting), in(gradient));
+  return all;
 }
 
 void project(const Pass& pass, const Tile& tile, Value x, Value logits) {
@@ -36,10 +57,11 @@ std::vector<LossHead::Saved> LossHead::forward(const Pass& pass,
                                                Value total) const {
   Program& program = pass.program;
   std::vector<Saved> saved;
-  for (const Value& x : hidden) {
+  for (size_t i = 0; i < batches.size(); ++i) {
+    const Value x = predicting_rows(program, batches[i], hidden[i]);
     saved.push_back({.input = x,
                      .normalized = norm_.forward(pass, x),
-                     .state = program.temporary(DType::f32, x.rows, kLossColumns)});
+                     .state = program.temporary_like(x, DType::f32, kLossColumns)});
   }
   for (const Tile& tile : projection_.tiles) {
     for (size_t i = 0; i < batches.size(); ++i) {
@@ -72,11 +94,11 @@ LossHead::Exponentials LossHead::score(const Pass& pass, const MicroBatch& batch
                                        Value x, Value state) const {
   Program& program = pass.program;
   // Logits stay in fp32: GPT-2's lie near -100, where bf16 moves in steps of a half.
-  const Value logits = program.temporary(DType::f32, x.rows, tile.rows.size());
+  const Value logits = program.temporary_like(x, DType::f32, tile.rows.size());
   project(pass, tile, x, logits);
   program.all_reduce("sum logits", Axis::y, logits);
-  const Exponentials result{program.temporary(pass.dtype, logits.rows, logits.cols),
-                            program.temporary(DType::f32, 1, logits.rows)};
+  const Exponentials result{program.temporary_like(x, pass.dtype, logits.cols),
+                            program.temporary(DType::f32, 1, x.rows).within(nullptr, x.used_rows)};
   program.compute(
       {"softmax"},
       [first_id = projection_.first_id + tile.rows.begin, first = tile.rows.begin == 0](
@@ -110,7 +132,7 @@ std::vector<Value> LossHead::backward(const Pass& pass, std::span<const MicroBat
   Program& program = pass.program;
   std::vector<Value> gradients;
   for (const Saved& one : saved) {
-    gradients.push_back(program.temporary(DType::f32, one.input.rows, one.input.cols));
+    gradients.push_back(program.temporary_like(one.input, DType::f32, one.input.cols));
   }
   for (size_t index = 0; index < projection_.tiles.size(); ++index) {
     const ParameterId parameter = projection_.tiles[index].parameter;
@@ -133,6 +155,7 @@ std::vector<Value> LossHead::backward(const Pass& pass, std::span<const MicroBat
     program.all_reduce("sum input gradients", Axis::x, gradients[i]);
     norm_.backward(pass, batches[i], saved[i].input, saved[i].normalized.stats, gradients[i],
                    gradients[i]);
+    gradients[i] = spread_over_tokens(program, batches[i], gradients[i]);
   }
   return gradients;
 }

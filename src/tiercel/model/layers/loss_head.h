@@ -8,8 +8,9 @@
 
 namespace tiercel {
 
-/// The final norm, the output projection and the cross-entropy loss. It works on a tile of the
-/// vocabulary at a time, so neither the projection nor the logits are ever needed whole.
+/// The final norm, the output projection and the cross-entropy loss. It sees only the tokens that
+/// have a target. It works on a tile of the vocabulary at a time, so neither the projection nor the
+/// logits are ever needed whole.
 class LossHead {
  public:
   /// A tile's part of the softmax, as in LossTile.

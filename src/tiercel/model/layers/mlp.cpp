@@ -10,8 +10,8 @@ class MlpActivation final : public Mixer {
   MlpActivation(const ModelConfig& config, int64_t width)
       : kind_(config.activation), gated_(config.gated_mlp), width_(width) {}
 
-  void forward(const Pass& pass, const MicroBatch& batch, Activations& saved) const override {
-    saved.mixed = pass.program.temporary(pass.dtype, batch.tokens(), width_);
+  void forward(const Pass& pass, const MicroBatch& /*batch*/, Activations& saved) const override {
+    saved.mixed = pass.program.temporary_like(saved.projected, pass.dtype, width_);
     pass.program.compute(
         {"activation"},
         [kind = kind_](Backend& backend, Tensor x, Tensor multiplier, Tensor y) {

@@ -27,7 +27,7 @@ Normalized Normalization::forward(const Pass& pass, Value x) const {
   const Value bias = bias_ ? pass.parameters.weights(*bias_) : Value{};
   Value sums;
   if (split_) {
-    sums = program.temporary(DType::f32, x.rows, 2);
+    sums = program.temporary_like(x, DType::f32, 2);
     program.compute(
         {"norm sums"},
         [settings = settings_](Backend& backend, Tensor x, Tensor weight, Tensor sums) {
@@ -36,8 +36,8 @@ Normalized Normalization::forward(const Pass& pass, Value x) const {
         in(x), in(weight), out(sums));
     program.all_reduce("sum norm statistics", Axis::y, sums);
   }
-  const Normalized result{program.temporary(pass.dtype, x.rows, x.cols),
-                          program.temporary(DType::f32, x.rows, 2 * (x.cols / weight.cols))};
+  const Normalized result{program.temporary_like(x, pass.dtype, x.cols),
+                          program.temporary_like(x, DType::f32, 2 * (x.cols / weight.cols))};
   program.compute(
       {"norm"},
       [settings = settings_](Backend& backend, Tensor x, Tensor weight, Tensor bias, Tensor sums,
@@ -54,7 +54,7 @@ void Normalization::backward(const Pass& pass, const MicroBatch& batch, Value x,
   const Value weight = pass.parameters.weights(weight_);
   Value sums;
   if (split_) {
-    sums = program.temporary(DType::f32, x.rows, 2);
+    sums = program.temporary_like(x, DType::f32, 2);
     program.compute(
         {"norm gradient sums"},
         [settings = settings_](Backend& backend, Tensor x, Tensor weight, Tensor stats, Tensor dy,

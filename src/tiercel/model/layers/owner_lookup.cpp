@@ -34,7 +34,8 @@ std::vector<Patch> patches_of(const OwnedRun& run, const IdTable& table, const T
 
 int64_t replicas(const Grid& grid) { return int64_t{grid.size(Axis::z)} * grid.size(Axis::d); }
 
-/// Every replica's `value`, end to end. It travels as f32, whose bits a gather only copies.
+/// Every replica's `value`, end to end, and whole: replicas differ in how much they use. It travels
+/// as f32, whose bits a gather only copies.
 Value from_all_replicas(Program& program, const char* name, Value value) {
   const DType dtype = value.dtype;
   value.dtype = DType::f32;
@@ -70,7 +71,8 @@ std::vector<Value> look_up_at_owners(Program& program, OwnerAccess& owners, cons
       }
     }
   }
-  for (Value& rows : hidden) {
+  for (size_t i = 0; i < batches.size(); ++i) {
+    Value& rows = hidden[i];
     for (const Axis axis : {Axis::z, Axis::d}) {
       const int ranks = program.grid().size(axis);
       if (ranks == 1) continue;
@@ -78,6 +80,7 @@ std::vector<Value> look_up_at_owners(Program& program, OwnerAccess& owners, cons
       program.reduce_scatter("return embeddings", axis, rows, part);
       rows = part;
     }
+    rows = rows.within(batches[i].ids.used_cols);
   }
   return hidden;
 }

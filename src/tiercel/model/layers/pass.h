@@ -27,16 +27,31 @@ class ParameterAccess {
   virtual void finish(ParameterId parameter) = 0;
 };
 
-/// Some rows of the batch. The three values are i32 rows with an entry for each token.
-struct MicroBatch {
-  Value ids;
-  Value positions;
-  Value targets;
-  bool last = false;      ///< Its backward pass completes the gradients.
-  int64_t first_row = 0;  ///< In the whole batch.
+/// How the tokens of a micro-batch form rows, in the run that is under way. As in Attention.
+struct RowCuts {
+  int64_t length = 0;
+  std::vector<int64_t> ends;
+};
 
+/// Some rows of the batch, without their padding. The values are i32 rows.
+struct MicroBatch {
+  Value ids;  ///< With an entry for each token, like the next.
+  Value positions;
+  Value predicting;               ///< The tokens that have a target, by their place in `ids`.
+  Value targets;                  ///< Of those.
+  const RowCuts* cuts = nullptr;  ///< Null if the rows are computed in full.
+  bool last = false;              ///< Its backward pass completes the gradients.
+  int64_t first_row = 0;          ///< In the whole batch.
+
+  /// At most.
   int64_t tokens() const { return ids.cols; }
 };
+
+/// A temporary with a row for each used entry of the row `entries`.
+inline Value row_for_each(Program& program, Value entries, DType dtype, int64_t cols) {
+  return program.temporary_like({.rows = entries.cols, .used_rows = entries.used_cols}, dtype,
+                                cols);
+}
 
 /// What all layers share while they write one step into a program.
 struct Pass {
@@ -49,6 +64,7 @@ struct Pass {
   /// In generation: attention starts it with each row, or extends it by rows of one token.
   const KeyValueCache* cache = nullptr;
   bool extends_cache = false;
+  double document_share = 1;  ///< As in RowFill.
 };
 
 }  // namespace tiercel
