@@ -14,7 +14,7 @@ from benchmarks.bench import GIB, ROOT
 from benchmarks.engine import TIERCEL
 from benchmarks.process import kernel_counts, output_of
 
-PEER_PACKAGES = ("torch", "transformers", "deepspeed")
+PEER_PACKAGES = ("torch", "transformers", "deepspeed", "trl")
 
 
 @dataclass(frozen=True)
