@@ -178,7 +178,7 @@ def mean_loss(model, documents):
     return loss
 
 
-def train_reference(model, batches, options):
+def train_reference(model, batches, options, loss_of=mean_loss):
     """Trains a model or a folder with `tiercel.train`'s options. A batch is a step's documents."""
     if not isinstance(model, torch.nn.Module):
         model = load_model(model)
@@ -197,7 +197,7 @@ def train_reference(model, batches, options):
     scheduler = _make_scheduler(optimizer, options)
     run = Run([], [], [], model.state_dict())
     for documents in batches:
-        loss = mean_loss(model, documents)
+        loss = loss_of(model, documents)
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(parameters, options["clip"] or float("inf"))
         run.losses.append(loss.item())

@@ -13,6 +13,7 @@ import adapters
 import jobs
 import tiercel
 from measured import MIB, train_arguments
+from ragged import RaggedCase
 from reference import (
     FAMILIES,
     OPTIONS,
@@ -45,6 +46,7 @@ class Job:
 
     def command(self, **changes):
         options = OPTIONS | SHORT | {"device": "cuda", "out": self.out} | self.options | changes
+        options = {name: value for name, value in options.items() if value is not None}
         arguments = train_arguments(self.case.model, self.case.data, **options)
         return [STAND_IN, *jobs.TIERCEL, *arguments]
 
@@ -170,6 +172,20 @@ def test_packed_rows_on_fused_attention_train_as_on_the_cpu(tmp_path):
     run, expected = Run.read(job.out), Run.read(on_cpu["out"])
     assert run.losses == pytest.approx(expected.losses, rel=2e-3)
     assert run.grad_norms == pytest.approx(expected.grad_norms, rel=2e-2)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1), ("bf16", 100)])
+def test_short_and_empty_rows_train_as_in_pytorch(tmp_path, precision, tolerance):
+    # Rows take 256 or 384 of their 384 places, and the second step has an empty one.
+    sizes = FEW_HEADS | {"head_dim": 16, "num_hidden_layers": 1}
+    case = RaggedCase.make(tmp_path, "llama", 3, seq_len=384, **sizes)
+    assert min(len(record["input_ids"]) for record in case.records) < 256
+    options = {"steps": None, "epochs": 1, "seq_len": 384, "precision": precision}
+    job = Job(case, tmp_path / "out", options | {"micro_batch": 1})
+    job.train(SMALLEST)
+    run, reference = Run.read(job.out), case.reference(SHORT["batch_size"])
+    assert run.losses == pytest.approx(reference.losses, rel=2e-5 * tolerance)
+    assert run.grad_norms == pytest.approx(reference.grad_norms, rel=2e-4 * tolerance)
 
 
 def test_lora_trains_as_in_peft(case, tmp_path):

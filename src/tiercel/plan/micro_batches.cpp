@@ -12,6 +12,10 @@ constexpr int64_t kSizesOnDevice = 8;
 /// cuDNN takes rows of such lengths alone.
 constexpr int64_t kDeviceTokenMultiple = 128;
 
+/// A full row may end in a few tokens that are no targets. It keeps its length, so that the rows
+/// after it stay aligned, and lie where they do on a GPU.
+constexpr int64_t kTrailingTokens = 3;
+
 /// Counts and copies the real tokens of some rows. On a GPU all rows get one length, as cuDNN
 /// needs.
 class RealTokens {
@@ -37,7 +41,8 @@ class RealTokens {
     int64_t target_count = 0;
     for (int64_t row = 0; row < rows_.size(); ++row) {
       const RowBuffers given = buffer.read(fill, rows_.begin + row);
-      lengths_[row] = used_length(given.targets);
+      const int64_t used = used_length(given.targets);
+      lengths_[row] = used > 0 && used + kTrailingTokens >= row_length_ ? row_length_ : used;
       target_count += std::ranges::count_if(given.targets, [](int32_t id) { return id >= 0; });
     }
     settle(target_count);
