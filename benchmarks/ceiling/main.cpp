@@ -71,10 +71,13 @@ double best_flops(int64_t side, memory::data_type dtype) {
 
 int main(int count, char** arguments) {
   try {
-    if (count != 2) throw std::invalid_argument("usage: onednn_ceiling SIDE");
+    if (count < 2) throw std::invalid_argument("usage: onednn_ceiling SIDE [fp32|bf16]");
     const int64_t side = std::stoll(arguments[1]);
+    const auto rate = [&](std::string_view name, memory::data_type dtype) {
+      return count == 2 || name == arguments[2] ? best_flops(side, dtype) : 0;
+    };
     fmt::print("{{\"oneDNN fp32\": {}, \"oneDNN bf16\": {}}}\n",
-               best_flops(side, memory::data_type::f32), best_flops(side, memory::data_type::bf16));
+               rate("fp32", memory::data_type::f32), rate("bf16", memory::data_type::bf16));
   } catch (const std::exception& error) {
     fmt::print(stderr, "{}\n", error.what());
     return 1;

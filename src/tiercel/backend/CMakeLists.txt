@@ -12,8 +12,8 @@ target_sources(
           cpu/cpu_backend.cpp
           cpu/instruction_set.cpp
           cpu/matmul.cpp
-          cpu/matmul_blocks.cpp
           cpu/matmul_plan.cpp
+          cpu/pack_pairs.cpp
           cpu/tuning_file.cpp
           cpu/workers.cpp
           cpu/simd/activation.cpp

@@ -3,7 +3,9 @@
 #include "tiercel/backend/cpu/cpu_backend.h"
 #include "tiercel/backend/cpu/instruction_set.h"
 #include "tiercel/backend/cpu/kernels.h"
+#include "tiercel/backend/cpu/matmul_plan.h"
 #include "tiercel/core/error.h"
+#include "tiercel/core/pages.h"
 
 namespace tiercel::testing {
 namespace {
@@ -16,14 +18,67 @@ INSTANTIATE_TEST_SUITE_P(Cpu, CpuMatmul,
                                                        [] { return make_cpu_backend({}); }}));
 
 TEST_P(CpuMatmul, SharingOutTheBlocksChangesNoBit) {
-  for (int layout = 0; layout < 4; ++layout) {
-    Matmul operands = random_matmul(DType::f32, layout, 2100, 800, 20);
+  for (int trial = 0; trial < 8; ++trial) {
+    const int64_t rows = trial < 4 ? 2100 : 200;
+    Matmul operands =
+        random_matmul(kRealTypes[trial % 2], trial % 4, rows, 650, trial < 4 ? 20 : 800);
     operands.addend = {};
     make_cpu_backend({.threads = 1})->matmul(operands);
     const Values whole(operands.c);
-    operands.c = poisoned(operands.c.dtype, 2100, 800);
-    make_cpu_backend({.threads = 2})->matmul(operands);
-    EXPECT_TRUE(Values(operands.c).all == whole.all) << "layout " << layout;
+    operands.c = poisoned(operands.c.dtype, rows, 650);
+    make_cpu_backend({.threads = 2 + trial / 4})->matmul(operands);
+    EXPECT_TRUE(Values(operands.c).all == whole.all) << "trial " << trial;
+  }
+}
+
+// Strips of an aligned left operand are multiplied where they lie, and all others are copied first.
+TEST_P(CpuMatmul, AlignmentChangesNoBit) {
+  constexpr int64_t kRows = 211;
+  constexpr int64_t kStride = 928;
+  const Pages memory(kRows * kStride * 4);
+  for (const DType dtype : kRealTypes) {
+    for (const int64_t depth : {16, 32, 48, 576, 864, 901}) {
+      Matmul operands = random_matmul(dtype, depth % 3 == 0 ? 1 : 0, kRows, 45, depth);
+      operands.addend = {};
+      ASSERT_TRUE(multiplies_correctly(*backend_, operands));
+      const Values copied(operands.c);
+      std::ranges::fill(memory.span(), std::byte{0xFF});
+      const Tensor aligned{memory.data(), dtype, kRows, depth, kStride};
+      backend_->copy(operands.a, aligned);
+      operands.a = aligned;
+      operands.c = poisoned(operands.c.dtype, kRows, 45);
+      backend_->matmul(operands);
+      EXPECT_TRUE(Values(operands.c).all == copied.all) << "depth " << depth;
+    }
+  }
+}
+
+TEST_P(CpuMatmul, PlansCoverTheProductWithinTheBuffers) {
+  const auto side = [&] { return between(1, int64_t{1} << between(1, 14)); };
+  for (int trial = 0; trial < 2000; ++trial) {
+    const int64_t rows = side();
+    const int64_t cols = side();
+    const int64_t depth = side();
+    const auto arithmetic = static_cast<cpu::Arithmetic>(trial % 4);
+    const cpu::MatmulPlan plan(
+        {.a = {.rows = rows, .cols = depth}, .c = {.rows = rows, .cols = cols}}, arithmetic,
+        static_cast<int>(between(1, 70)));
+    const cpu::Blocking& blocking = plan.blocking();
+    int64_t covered = 0;
+    for (int64_t task = 0; task < plan.tasks(); ++task) {
+      for (int64_t step = 0; step < plan.steps(); ++step) {
+        const cpu::MatmulPart part = plan.part(task, step);
+        const int64_t sums = round_up(part.rows.size(), blocking.strip_rows) *
+                             round_up(part.cols.size(), cpu::kColumnMultiple);
+        ASSERT_TRUE(!part.rows.empty() && !part.cols.empty() && !part.depth.empty() &&
+                    part.cols.size() <= blocking.most_cols &&
+                    cpu::words_for(part.depth.size(), arithmetic) <= blocking.most_depth_words &&
+                    (plan.steps() == 1 || sums <= cpu::kMostSumWords))
+            << "trial " << trial;
+        covered += part.rows.size() * part.cols.size() * part.depth.size();
+      }
+    }
+    ASSERT_EQ(covered, rows * cols * depth) << "trial " << trial;
   }
 }
 

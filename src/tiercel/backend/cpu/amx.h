@@ -14,6 +14,7 @@ class ConfiguredTiles {
   ConfiguredTiles& operator=(const ConfiguredTiles&) = delete;
 };
 
+/// Kernels::multiply for Arithmetic::bf16_tiles. Only x86-64 has it.
 void multiply_on_tiles(const Product& product);
 
 }  // namespace tiercel::cpu

@@ -114,7 +114,7 @@ class AttentionTiles {
 
   /// scores[key][query] = keys[key] · queries[query]
   void dot(const Block& keys, const Block& queries, float* scores,
-           std::span<const uintptr_t> upcoming = {}) const {
+           std::span<const Lines> upcoming = {}) const {
     kernels().multiply({arithmetic_,
                         keys,
                         queries,

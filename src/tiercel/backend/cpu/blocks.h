@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <span>
 
+#include "tiercel/backend/cpu/upcoming.h"
 #include "tiercel/core/tensor.h"
 
 // Matmul and attention both copy their operands into small blocks that stay in cache, and
@@ -36,9 +37,15 @@ struct Block {
   float* words = nullptr;
   int64_t rows = 0;
   int64_t cols = 0;
-  /// Row-major if false. If true, the columns are cut into panels as wide as the product's
-  /// register tile, and each panel is row-major by itself.
-  bool in_panels = false;
+  /// Row-major if 0. Otherwise the columns are cut into panels this wide, a power of two that is
+  /// the width of the product's register tile, and each panel is row-major by itself.
+  int64_t panel_cols = 0;
+
+  int64_t stride() const { return panel_cols > 0 ? panel_cols : cols; }
+  float* at(int64_t row, int64_t col) const {
+    const int64_t within = col & (panel_cols - 1);
+    return words + (col - within) * rows + row * stride() + within;
+  }
 
   /// The top left corner of a row-major block of fp32.
   Tensor corner(int64_t height, int64_t width) const {
@@ -46,31 +53,12 @@ struct Block {
   }
 };
 
-/// Cache lines that will be needed soon. A product fetches them a few at a time as it works, when
-/// the memory bus would be idle, so that packing and writing back never wait.
-class Upcoming {  // NOLINT(cppcoreguidelines-pro-type-member-init): too large to clear.
- public:
-  /// Passes over an absent tensor, and whatever there is no room for.
-  void add(Tensor tensor) {
-    constexpr int64_t kLineBytes = 64;
-    const int64_t row_bytes = tensor.cols * size_of(tensor.dtype);
-    const int64_t row_lines = row_bytes / kLineBytes + 2;
-    size_t count = count_;
-    for (int64_t row = 0; tensor && row < tensor.rows && count + row_lines <= lines_.size();
-         ++row) {
-      const auto start = reinterpret_cast<uintptr_t>(tensor.slice_rows({row, row + 1}).data);
-      for (uintptr_t line = start & -kLineBytes; line < start + row_bytes; line += kLineBytes) {
-        lines_[count++] = line;
-      }
-    }
-    count_ = count;
-  }
-
-  std::span<const uintptr_t> lines() const { return {lines_.data(), count_}; }
-
- private:
-  std::array<uintptr_t, 4096> lines_;
-  size_t count_ = 0;
+/// target = scale · sums + bias + addend, as in a Matmul.
+struct Output {
+  Tensor target;
+  Tensor bias;
+  Tensor addend;
+  float scale = 1;
 };
 
 /// result = left · right, or += if `accumulate`, over all columns of `result`.
@@ -79,10 +67,12 @@ struct Product {
   Block left;
   Block right;
   Block result;
-  int64_t rows = 0;         ///< Rounded up to an even number, which the blocks must have.
+  int64_t rows = 0;         ///< The blocks must have them up to a multiple of kBlockMultiple.
   int64_t depth_words = 0;  ///< A multiple of kBlockMultiple.
   bool accumulate = false;
-  std::span<const uintptr_t> upcoming;
+  std::span<const Lines> upcoming;
+  /// If it has a target, the sums go there, and what `result` holds afterwards is unspecified.
+  Output output;
 };
 
 /// Attention works on square tiles of this many keys and queries.

@@ -7,7 +7,6 @@
 #include "tiercel/backend/cpu/instruction_set.h"
 #include "tiercel/backend/cpu/kernels.h"
 #include "tiercel/backend/cpu/matmul.h"
-#include "tiercel/backend/cpu/matmul_blocks.h"
 #include "tiercel/core/error.h"
 
 namespace tiercel {
@@ -24,8 +23,9 @@ Arithmetic bf16_arithmetic(const CpuOptions& options) {
   return emulate ? Arithmetic::emulated_bf16_pairs : Arithmetic::fp32;
 }
 
-int64_t scratch_words(const Workload& workload) {
-  return std::max({matmul_scratch_words(), attention_scratch_words(workload.head_dim),
+int64_t scratch_words(const Workload& workload, Arithmetic bf16) {
+  return std::max({matmul_scratch_words(Arithmetic::fp32), matmul_scratch_words(bf16),
+                   attention_scratch_words(workload.head_dim),
                    attention_backward_scratch_words(workload.head_dim, workload.row_length),
                    2 * workload.widest_row});
 }
@@ -44,10 +44,13 @@ class CpuBackend final : public Backend {
       : bf16_arithmetic_(bf16_arithmetic(options)), workers_(options.threads) {}
 
   int64_t workspace_bytes(const Workload& workload) const override {
-    const int64_t scratch_bytes = round_up(4 * scratch_words(workload), kPageBytes);
+    const int64_t scratch_bytes =
+        round_up(4 * scratch_words(workload, bf16_arithmetic_), kPageBytes);
     return kCodeBytes + workers_.threads() * (scratch_bytes + kStackBytes);
   }
-  void reserve(const Workload& workload) override { workers_.reserve(scratch_words(workload)); }
+  void reserve(const Workload& workload) override {
+    workers_.reserve(scratch_words(workload, bf16_arithmetic_));
+  }
 
   void zero(Tensor target) override {
     if (target.contiguous()) target = Tensor::dense(target.data, target.dtype, target.size(), 1);

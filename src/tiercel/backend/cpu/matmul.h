@@ -6,6 +6,9 @@
 
 namespace tiercel::cpu {
 
+/// The scratch words that each thread needs for any matmul.
+int64_t matmul_scratch_words(Arithmetic arithmetic);
+
 /// Runs a matmul of any size, an empty one too, in a fixed amount of memory.
 void matmul(Workers& workers, Arithmetic arithmetic, const Matmul& operands);
 

@@ -3,63 +3,120 @@
 #include <algorithm>
 #include <limits>
 
+#include "tiercel/backend/cpu/instruction_set.h"
+
 namespace tiercel::cpu {
 namespace {
 
-/// What packing one word costs, in multiply-adds of words.
-constexpr int64_t kPackingCost = 12;
-/// Every piece of a block packs the right operand again, which fewer rows would not repay.
-constexpr int64_t kLeastPieceRows = 256;
+// The right operand of a step takes about half of the smallest second-level cache that goes with
+// the instructions: 512 KiB with AVX2 or NEON, 1 MiB with AVX-512, and 2 MiB with AMX.
+constexpr Blocking kNarrowVectors{
+    .most_depth_words = 256,
+    .most_cols = 256,
+    .strip_rows = 48,
+    .fetching_rows = 192,
+    .left_cost = 12,
+    .right_cost = 12,
+    .least_piece_rows = 256,
+};
+constexpr Blocking kWideVectors{
+    .most_depth_words = 384,
+    .most_cols = 384,
+    .strip_rows = 48,
+    .fetching_rows = 192,
+    .left_cost = 12,
+    .right_cost = 12,
+    .least_piece_rows = 256,
+};
+constexpr Blocking kTiles{
+    .most_depth_words = 384,
+    .most_cols = 576,
+    .strip_rows = 64,
+    .fetching_rows = 256,
+    .left_cost = 100,
+    .right_cost = 150,
+    .least_piece_rows = 1024,
+};
+constexpr int64_t kMostPieces = 4;
 
-/// The size of equal pieces, no larger than `most`, that cover `size`.
-int64_t even_size(int64_t size, int64_t most, int64_t multiple) {
-  return round_up(ceil_div(size, ceil_div(size, most)), multiple);
+/// Part `index` of `parts` nearly equal ones, which begin at multiples of `unit`.
+Range share(int64_t size, int64_t unit, int64_t parts, int64_t index) {
+  return even_part(ceil_div(size, unit), parts, index).scaled(unit).intersect({0, size});
 }
 
-/// The time until the last thread finishes, for each word of depth.
-double estimate_cost(const MatmulShape& shape, const MatmulPlan& plan, int threads) {
-  const auto block_cost = [](double rows, double cols) {
-    return rows * cols + kPackingCost * (rows + cols);
-  };
-  const int64_t down = ceil_div(shape.rows, plan.block_rows);
-  const int64_t across = ceil_div(shape.cols, plan.block_cols);
-  const double full =
-      block_cost(static_cast<double>(plan.block_rows), static_cast<double>(plan.block_cols));
-  const double usual = block_cost(static_cast<double>(shape.rows) / static_cast<double>(down),
-                                  static_cast<double>(shape.cols) / static_cast<double>(across));
-  return full + static_cast<double>(ceil_div(down * across, threads) - 1) * usual;
+/// The fewest such parts of which none is larger than `most`.
+int64_t fewest_shares(int64_t size, int64_t unit, int64_t most) {
+  return std::max<int64_t>(1, ceil_div(ceil_div(size, unit), most / unit));
+}
+
+int64_t values_in_word(Arithmetic arithmetic) { return arithmetic == Arithmetic::fp32 ? 1 : 2; }
+int64_t column_unit(Arithmetic arithmetic) {
+  return arithmetic == Arithmetic::bf16_tiles ? kColumnMultiple : 2 * kColumnMultiple;
 }
 
 }  // namespace
 
-MatmulPlan plan_matmul(const MatmulShape& shape, Arithmetic arithmetic, int threads) {
-  const int64_t most_rows = kMostPanelBlockRows;
-  const int64_t most_cols = kMostBlockColumns;
-  const int64_t col_multiple = 2 * kColumnMultiple;
-  const int64_t values_in_word = arithmetic == Arithmetic::fp32 ? 1 : 2;
-
-  MatmulPlan plan{.arithmetic = arithmetic};
-  plan.block_depth = even_size(std::max<int64_t>(shape.depth, 1), kMostDepthWords * values_in_word,
-                               kBlockMultiple * values_in_word);
-  MatmulPlan best = plan;
-  double best_cost = std::numeric_limits<double>::infinity();
-  const int64_t fewest_down = ceil_div(shape.rows, most_rows);
-  for (int64_t down = fewest_down; down < fewest_down + threads; ++down) {
-    plan.block_rows = round_up(ceil_div(shape.rows, down), kColumnMultiple);
-    for (int64_t limit = most_cols; limit > 0; limit -= col_multiple) {
-      plan.block_cols = even_size(shape.cols, limit, col_multiple);
-      const double cost = estimate_cost(shape, plan, threads);
-      if (cost >= best_cost) continue;
-      best = plan;
-      best_cost = cost;
-    }
-  }
-  return best;
+const Blocking& blocking_of(Arithmetic arithmetic) {
+  if (arithmetic == Arithmetic::bf16_tiles) return kTiles;
+  return instruction_set().avx512 ? kWideVectors : kNarrowVectors;
 }
 
-int64_t last_block_pieces(const MatmulPlan& plan, int threads) {
-  if (threads == 1) return 1;
-  return std::max<int64_t>(1, plan.block_rows / kLeastPieceRows);
+MatmulPlan::MatmulPlan(const Matmul& operands, Arithmetic arithmetic, int threads)
+    : arithmetic_(arithmetic),
+      blocking_(blocking_of(arithmetic)),
+      rows_(operands.c.rows),
+      cols_(operands.c.cols),
+      depth_(operands.transpose_a ? operands.a.rows : operands.a.cols),
+      steps_(fewest_shares(words_for(depth_, arithmetic), kBlockMultiple,
+                           blocking_.most_depth_words)) {
+  const int64_t unit = column_unit(arithmetic);
+  const int64_t fewest_across = fewest_shares(cols_, unit, blocking_.most_cols);
+  const int64_t most_across = std::min(fewest_across + threads - 1, ceil_div(cols_, unit));
+  double least_cost = std::numeric_limits<double>::infinity();
+  for (int64_t across = fewest_across; across <= most_across; ++across) {
+    const int64_t width = round_up(ceil_div(cols_, across), unit);
+    const int64_t fewest_down =
+        steps_ > 1 ? fewest_shares(rows_, blocking_.strip_rows, kMostSumWords / width) : 1;
+    // With `threads` more to choose from, one count gives every thread as many blocks.
+    const int64_t most_down =
+        std::min(fewest_down + threads - 1, ceil_div(rows_, blocking_.strip_rows));
+    for (int64_t down = fewest_down; down <= most_down; ++down) {
+      const double estimate = cost(down, across, threads);
+      if (estimate >= least_cost) continue;
+      least_cost = estimate;
+      down_ = down;
+      across_ = across;
+    }
+  }
+  whole_blocks_ = std::max<int64_t>(0, down_ * across_ - threads);
+  if (threads == 1) return;
+  pieces_ = std::clamp<int64_t>(rows_ / down_ / blocking_.least_piece_rows, 1, kMostPieces);
+}
+
+/// The time until the last thread finishes, for each word of depth.
+double MatmulPlan::cost(int64_t down, int64_t across, int threads) const {
+  const auto block_cost = [&](int64_t rows, int64_t cols) {
+    return static_cast<double>(rows * cols + blocking_.left_cost * rows +
+                               blocking_.right_cost * cols);
+  };
+  const double largest = block_cost(share(rows_, blocking_.strip_rows, down, 0).size(),
+                                    share(cols_, column_unit(arithmetic_), across, 0).size());
+  const auto rounds = static_cast<double>(ceil_div(down * across, threads));
+  return largest + (rounds - 1) * block_cost(rows_ / down, cols_ / across);
+}
+
+MatmulPart MatmulPlan::part(int64_t task, int64_t step) const {
+  if (task >= tasks()) return {};
+  const int64_t cut_blocks = down_ * across_ - whole_blocks_;
+  const int64_t past_whole = task - whole_blocks_;
+  const int64_t block = past_whole < 0 ? task : whole_blocks_ + past_whole % cut_blocks;
+  Range rows = share(rows_, blocking_.strip_rows, down_, block / across_);
+  if (past_whole >= 0) {
+    rows = share(rows.size(), blocking_.strip_rows, pieces_, past_whole / cut_blocks)
+               .shifted(rows.begin);
+  }
+  return {rows, share(cols_, column_unit(arithmetic_), across_, block % across_),
+          share(depth_, kBlockMultiple * values_in_word(arithmetic_), steps_, step)};
 }
 
 }  // namespace tiercel::cpu

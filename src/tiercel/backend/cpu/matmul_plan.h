@@ -5,40 +5,62 @@
 
 namespace tiercel::cpu {
 
-/// The largest blocks: with their share of the result they fill about 1 MiB of cache.
-inline constexpr int64_t kMostDepthWords = 384;
-inline constexpr int64_t kMostBlockColumns = 384;
-inline constexpr int64_t kMostPanelBlockRows = 1056;
-/// The rows of the left operand that are packed at a time for panels.
-inline constexpr int64_t kStripRows = 96;
-
-struct MatmulShape {
-  static MatmulShape of(const Matmul& operands) {
-    return {operands.a.dtype,     operands.transpose_a,
-            operands.transpose_b, operands.c.rows,
-            operands.c.cols,      operands.transpose_a ? operands.a.rows : operands.a.cols};
-  }
-
-  DType dtype = DType::f32;
-  bool transpose_a = false;
-  bool transpose_b = false;
-  int64_t rows = 0;
-  int64_t cols = 0;
-  int64_t depth = 0;
+/// How one kind of kernel fits its work to the caches.
+struct Blocking {
+  int64_t most_depth_words;
+  int64_t most_cols;
+  /// The rows of the left operand that are packed at a time.
+  int64_t strip_rows;
+  /// While this many last rows of a step are multiplied, the next step's right operand is fetched.
+  int64_t fetching_rows;
+  /// What bringing a word of each operand costs, in multiply-adds of words.
+  int64_t left_cost;
+  int64_t right_cost;
+  /// Every piece of a block packs the right operand again, which fewer rows would not repay.
+  int64_t least_piece_rows;
 };
 
-/// Each block of the result is a task, which sums over the depth a block at a time.
-struct MatmulPlan {
-  Arithmetic arithmetic = Arithmetic::fp32;
-  int64_t block_rows = 0;
-  int64_t block_cols = 0;
-  int64_t block_depth = 0;  ///< In values.
+const Blocking& blocking_of(Arithmetic arithmetic);
+
+/// The sums that a thread can keep from one step to the next.
+inline constexpr int64_t kMostSumWords = int64_t{1088} * 576;
+
+/// A block of the result and the depth that it sums over.
+struct MatmulPart {
+  Range rows;
+  Range cols;
+  Range depth;
 };
 
-MatmulPlan plan_matmul(const MatmulShape& shape, Arithmetic arithmetic, int threads);
+/// Each block of the result is a task, which sums over the depth a step at a time. Only the steps
+/// bear on how sums round, and they follow from the depth and the kernel alone.
+class MatmulPlan {
+ public:
+  MatmulPlan(const Matmul& operands, Arithmetic arithmetic, int threads);
 
-/// Into how many tasks, by rows, each of the last blocks is cut, so that threads of unequal speed
-/// finish together. That changes no sum.
-int64_t last_block_pieces(const MatmulPlan& plan, int threads);
+  Arithmetic arithmetic() const { return arithmetic_; }
+  const Blocking& blocking() const { return blocking_; }
+
+  int64_t tasks() const { return whole_blocks_ + (down_ * across_ - whole_blocks_) * pieces_; }
+  int64_t steps() const { return steps_; }
+  /// Has no rows past the last task.
+  MatmulPart part(int64_t task, int64_t step) const;
+
+ private:
+  double cost(int64_t down, int64_t across, int threads) const;
+
+  Arithmetic arithmetic_;
+  Blocking blocking_;
+  int64_t rows_;
+  int64_t cols_;
+  int64_t depth_;
+  int64_t steps_ = 1;
+  int64_t down_ = 1;
+  int64_t across_ = 1;
+  /// The blocks after these are each cut into pieces by rows, so that threads of unequal speed
+  /// finish together.
+  int64_t whole_blocks_ = 0;
+  int64_t pieces_ = 1;
+};
 
 }  // namespace tiercel::cpu

@@ -3,7 +3,6 @@
 #include <omp.h>
 
 #include <algorithm>
-#include <atomic>
 #include <exception>
 
 #include "tiercel/backend/cpu/amx.h"
@@ -67,7 +66,9 @@ void run_team(int threads, Callback<int, int> body) {
 
 }  // namespace
 
-Workers::Workers(int threads) : threads_(threads) { TIERCEL_ASSERT(threads >= 1); }
+Workers::Workers(int threads) : threads_(threads), queues_(std::max(threads, 1)) {
+  TIERCEL_ASSERT(threads >= 1);
+}
 
 void Workers::reserve(int64_t words) {
   if (words <= scratch_words_) return;
@@ -84,10 +85,16 @@ float* Workers::scratch(int64_t thread) const {
 
 // A team is all threads or one: libgomp ends and starts threads whenever a team's size changes.
 void Workers::for_tasks(int64_t tasks, Callback<int64_t, float*> body) const {
-  std::atomic<int64_t> next = 0;
+  for (int thread = 0; thread < threads_; ++thread) queues_[thread].next_task = thread;
   run_team(tasks > 1 ? threads_ : 1, [&](int thread, int /*team*/) {
     const ConfiguredTiles tiles;
-    for (int64_t task = next++; task < tasks; task = next++) body(task, scratch(thread));
+    for (int turn = 0; turn < threads_; ++turn) {
+      std::atomic<int64_t>& next = queues_[(thread + turn) % threads_].next_task;
+      while (next < tasks) {
+        if (const int64_t task = next.fetch_add(threads_); task < tasks)
+          body(task, scratch(thread));
+      }
+    }
   });
 }
 

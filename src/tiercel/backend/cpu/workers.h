@@ -1,6 +1,8 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
+#include <vector>
 
 #include "tiercel/core/pages.h"
 #include "tiercel/core/range.h"
@@ -58,7 +60,8 @@ class Workers {
   void reserve(int64_t words);
   float* scratch(int64_t thread) const;
 
-  /// Runs `body(task, scratch)` for each task, on whichever thread is free. It may use AMX.
+  /// Runs `body(task, scratch)` for each task, which may use AMX. A thread takes tasks that are
+  /// `threads()` apart, so it can fetch for its next one, and then helps the others with theirs.
   void for_tasks(int64_t tasks, Callback<int64_t, float*> body) const;
 
   /// Cuts `items`, each of `values_each` values, into at most one part for each thread, and runs
@@ -67,7 +70,12 @@ class Workers {
   int64_t for_parts(int64_t items, int64_t values_each, Callback<Range, float*> body) const;
 
  private:
+  struct alignas(64) Queue {
+    std::atomic<int64_t> next_task;
+  };
+
   int threads_;
+  mutable std::vector<Queue> queues_;
   int64_t scratch_words_ = 0;
   Pages scratch_;
 };

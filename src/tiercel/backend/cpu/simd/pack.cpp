@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "tiercel/backend/cpu/pack_pairs.h"
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "tiercel/backend/cpu/simd/pack.cpp"
 #include <hwy/foreach_target.h>
@@ -12,63 +14,41 @@ HWY_BEFORE_NAMESPACE();
 namespace tiercel::cpu::HWY_NAMESPACE {
 namespace {
 
-/// How words are made from the source, before any transposing.
-enum class Reading : uint8_t { fp32, widened, row_pairs, column_pairs };
-
-/// A tensor seen as a matrix of words, which are zero outside it.
-template <Reading kReading>
+/// A tensor of float, or of bf16 as uint16_t, seen as a matrix of fp32 that is zero outside it.
+template <typename Value>
 class Source {
  public:
   explicit Source(Tensor tensor) : tensor_(tensor) {}
 
   /// How many columns of these rows can be read in whole vectors.
   HWY_INLINE int64_t covered_cols(int64_t row, int64_t rows) const {
-    return (row + rows) * kRowsEach <= tensor_.rows ? tensor_.cols / kColsEach / kLanes * kLanes
-                                                    : 0;
+    return row + rows <= tensor_.rows ? tensor_.cols / kLanes * kLanes : 0;
   }
 
   template <bool kCovered>
   HWY_INLINE Floats read(int64_t row, int64_t col) const {
     if constexpr (!kCovered) return read_edge(row, col);
-    return make_words(at(row, col), tensor_.stride);
+    return load(row, col, kLanes);
   }
 
   /// Rows are too short and too far apart for the CPU to fetch the next ones by itself.
   HWY_INLINE void prefetch(int64_t row, int64_t col) const {
-    __builtin_prefetch(at(row, col), 0, 2);
-    if constexpr (kRowsEach == 2) __builtin_prefetch(at(row, col) + tensor_.stride, 0, 2);
+    __builtin_prefetch(tensor_.row<Value>(row) + col, 0, 2);
   }
 
  private:
-  using Value = std::conditional_t<kReading == Reading::fp32, float, uint16_t>;
-  static constexpr int64_t kRowsEach = kReading == Reading::column_pairs ? 2 : 1;
-  static constexpr int64_t kColsEach = kReading == Reading::row_pairs ? 2 : 1;
-
-  HWY_INLINE const Value* at(int64_t row, int64_t col) const {
-    return tensor_.row<Value>(row * kRowsEach) + col * kColsEach;
-  }
-
-  static HWY_INLINE Floats make_words(const Value* values, int64_t stride) {
-    if constexpr (kReading == Reading::widened) {
-      return from_bits(hn::ShiftLeft<16>(load_narrow(values, kLanes)));
-    } else if constexpr (kReading == Reading::column_pairs) {
-      const Words below = hn::ShiftLeft<16>(load_narrow(values + stride, kLanes));
-      return from_bits(hn::Or(load_narrow(values, kLanes), below));
+  HWY_INLINE Floats load(int64_t row, int64_t col, int64_t count) const {
+    const Value* values = tensor_.row<Value>(row) + col;
+    if constexpr (std::is_same_v<Value, float>) {
+      return load_lanes(values, count);
     } else {
-      return hn::LoadU(kF32, reinterpret_cast<const float*>(values));
+      return from_bits(hn::ShiftLeft<16>(load_narrow(values, count)));
     }
   }
 
   HWY_NOINLINE Floats read_edge(int64_t row, int64_t col) const {
-    constexpr int64_t kWidth = kLanes * kColsEach;
-    const int64_t rows = std::min(tensor_.rows - row * kRowsEach, kRowsEach);
-    const int64_t cols = std::min(tensor_.cols - col * kColsEach, kWidth);
-    if (rows <= 0 || cols <= 0) return splat(0);
-    Value padded[kRowsEach * kWidth] = {};
-    for (int64_t line = 0; line < rows; ++line) {
-      std::copy_n(at(row, col) + line * tensor_.stride, cols, padded + line * kWidth);
-    }
-    return make_words(padded, kWidth);
+    if (row >= tensor_.rows || col >= tensor_.cols) return splat(0);
+    return load(row, col, std::min(tensor_.cols - col, kLanes));
   }
 
   Tensor tensor_;
@@ -81,18 +61,17 @@ void pack_straight(const Reader source, const Block target) {
     const int64_t covered = source.covered_cols(row, 1);
     const int64_t ahead = source.covered_cols(row, kRowsAhead + 1) > 0 ? row + kRowsAhead : row;
     int64_t col = 0;
-    for (; col + kPanelColumns <= covered; col += kPanelColumns) {
-      float* panel_row = word_at(target, row, col);
-#pragma GCC unroll 4
-      for (int64_t within = 0; within < kPanelColumns; within += kLanes) {
-        source.prefetch(ahead, col + within);
-        hn::StoreU(source.template read<true>(row, col + within), kF32, panel_row + within);
-      }
+    for (; col + 2 * kLanes <= covered; col += 2 * kLanes) {
+      float* words = target.at(row, col);
+      source.prefetch(ahead, col);
+      if (kLanes > 8) source.prefetch(ahead, col + kLanes);
+      hn::StoreU(source.template read<true>(row, col), kF32, words);
+      hn::StoreU(source.template read<true>(row, col + kLanes), kF32, words + kLanes);
     }
     for (; col < target.cols; col += kLanes) {
       const Floats words = col < covered ? source.template read<true>(row, col)
                                          : source.template read<false>(row, col);
-      hn::StoreU(words, kF32, word_at(target, row, col));
+      hn::StoreU(words, kF32, target.at(row, col));
     }
   }
 }
@@ -140,14 +119,14 @@ HWY_INLINE void transpose_rows(const Reader& source, int64_t row, int64_t col, f
 /// Takes sixteen rows of the source at a time, to fill whole cache lines of the target.
 template <typename Reader>
 void pack_transposed(const Reader source, const Block target) {
-  const int64_t stride = row_stride(target);
+  const int64_t stride = target.stride();
   for (int64_t band = 0; band < target.cols; band += kBlockMultiple) {
     const int64_t covered = source.covered_cols(band, kBlockMultiple);
     const int64_t ahead = source.covered_cols(band, 2 * kBlockMultiple) > 0 ? kBlockMultiple : 0;
     for (int64_t col = 0; col < target.rows; col += kLanes) {
       for (int64_t row = band; row < band + kBlockMultiple; row += 4) {
         // NOLINTNEXTLINE(readability-suspicious-call-argument): this is the transposing.
-        float* corner = word_at(target, col, row);
+        float* corner = target.at(col, row);
         if (col >= covered) {
           transpose_rows<false>(source, row, col, corner, stride);
           continue;
@@ -160,19 +139,18 @@ void pack_transposed(const Reader source, const Block target) {
   }
 }
 
-template <Reading kReading>
+template <typename Value>
 void pack_as(Tensor source, bool transpose, const Block& target) {
-  if (transpose) return pack_transposed(Source<kReading>(source), target);
-  pack_straight(Source<kReading>(source), target);
+  if (transpose) return pack_transposed(Source<Value>(source), target);
+  pack_straight(Source<Value>(source), target);
 }
 
-void pack(Tensor source, bool transpose, Packing packing, const Block& target) {
-  if (source.dtype == DType::f32) return pack_as<Reading::fp32>(source, transpose, target);
-  if (packing == Packing::fp32) return pack_as<Reading::widened>(source, transpose, target);
-  if ((packing == Packing::row_pairs) != transpose) {
-    return pack_as<Reading::row_pairs>(source, transpose, target);
-  }
-  pack_as<Reading::column_pairs>(source, transpose, target);
+void pack(Tensor source, bool transpose, [[maybe_unused]] Packing packing, const Block& target) {
+#if HWY_TARGET < HWY_AVX2
+  if (packing != Packing::fp32) return pack_pairs(source, transpose, packing, target);
+#endif
+  if (source.dtype == DType::f32) return pack_as<float>(source, transpose, target);
+  pack_as<uint16_t>(source, transpose, target);
 }
 
 void install(Kernels& table) { table.pack = pack; }

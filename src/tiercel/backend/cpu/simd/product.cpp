@@ -14,13 +14,26 @@ HWY_BEFORE_NAMESPACE();
 namespace tiercel::cpu::HWY_NAMESPACE {
 namespace {
 
+/// The register tile is 6 rows of this many vectors: 24 of 32 registers, or 12 of 16.
+constexpr int kPanelVectors = (HWY_TARGET < HWY_AVX2 || HWY_ARCH_ARM_A64) ? 4 : 2;
+constexpr int64_t kPanelColumns = kPanelVectors * kLanes;
 constexpr int kTileRows = 6;
+constexpr int64_t kLineWords = kLineBytes / 4;
+/// A panel comes from the second-level cache, and is asked for this many of its rows early.
+constexpr int64_t kPanelRowsAhead = 8;
 
 /// sums + left · right, lane by lane. A lane of pairs adds both of its products.
 template <Arithmetic kArithmetic>
 HWY_INLINE Floats multiply_add(Floats left, Floats right, Floats sums) {
   if constexpr (kArithmetic == Arithmetic::fp32) {
+#if HWY_TARGET <= HWY_AVX2
+    // Left to itself, GCC moves the sums from register to register, and with AVX2 to the stack.
+    auto raw = sums.raw;
+    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(raw) : "v"(left.raw), "v"(right.raw));
+    return Floats{raw};
+#else
     return hn::MulAdd(left, right, sums);
+#endif
   } else if constexpr (kArithmetic == Arithmetic::emulated_bf16_pairs) {
     const Words high = splat_bits(0xFFFF0000);
     sums = hn::MulAdd(from_bits(hn::And(bits_of(left), high)),
@@ -39,30 +52,6 @@ HWY_INLINE Floats multiply_add(Floats left, Floats right, Floats sums) {
   }
 }
 
-/// Spreads a product's upcoming cache lines evenly over its runs of kBlockMultiple words.
-class Fetcher {
- public:
-  explicit Fetcher(const Product& product)
-      : next_(product.upcoming.data()), end_(next_ + product.upcoming.size()) {
-    if (next_ == end_) return;
-    const int64_t tiles =
-        ceil_div(product.rows, kTileRows) * ceil_div(product.result.cols, kPanelColumns);
-    lines_each_ = ceil_div(end_ - next_, tiles * product.depth_words / kBlockMultiple);
-  }
-
-  HWY_INLINE void fetch() {
-    for (int64_t line = 0; line < lines_each_ && next_ != end_; ++line) {
-      // NOLINTNEXTLINE(performance-no-int-to-ptr)
-      __builtin_prefetch(reinterpret_cast<const void*>(*next_++), 0, 2);
-    }
-  }
-
- private:
-  const uintptr_t* next_;
-  const uintptr_t* end_;
-  int64_t lines_each_ = 0;
-};
-
 /// Adds the outer product of a column of `left` and a row of `right`.
 template <Arithmetic kArithmetic, int kRows, int kVectors>
 HWY_INLINE void add_outer_product(const float* left, int64_t left_stride, const float* right,
@@ -71,6 +60,9 @@ HWY_INLINE void add_outer_product(const float* left, int64_t left_stride, const 
 #pragma GCC unroll 4
   for (int vector = 0; vector < kVectors; ++vector) {
     columns[vector] = hn::LoadU(kF32, right + vector * kLanes);
+    if (vector * kLanes % kLineWords == 0) {
+      __builtin_prefetch(right + kPanelRowsAhead * kPanelColumns + vector * kLanes);
+    }
   }
 #pragma GCC unroll 6
   for (int row = 0; row < kRows; ++row) {
@@ -88,16 +80,16 @@ template <Arithmetic kArithmetic, int kRows, int kVectors>
 HWY_NOINLINE void multiply_tile(const Product& product, int64_t first_row, int64_t first_col,
                                 Fetcher& fetcher) {
   const int64_t left_stride = product.left.cols;
-  const int64_t right_stride = row_stride(product.right);
+  const int64_t right_stride = product.right.stride();
   const float* left = product.left.words + first_row * left_stride;
-  const float* right = word_at(product.right, 0, first_col);
+  const float* right = product.right.at(0, first_col);
   Floats sums[kRows * kVectors];
 #pragma GCC unroll 24
   for (Floats& sum : sums) sum = splat(0);
 
   const float* const end = left + product.depth_words;
   do {
-    fetcher.fetch();
+    fetcher.take_turn();
     for (int64_t run = 0; run < kBlockMultiple; run += 4) {
 #pragma GCC unroll 4
       for (int word = 0; word < 4; ++word, ++left, right += right_stride) {
@@ -116,6 +108,19 @@ HWY_NOINLINE void multiply_tile(const Product& product, int64_t first_row, int64
   }
 }
 
+void write_output(const Product& product) {
+  const Output& output = product.output;
+  const Block& sums = product.result;
+  if (output.scale != 1) {
+    for (int64_t index = 0; index < product.rows * sums.cols; index += kLanes) {
+      hn::StoreU(hn::LoadU(kF32, sums.words + index) * splat(output.scale), kF32,
+                 sums.words + index);
+    }
+  }
+  kernels().write_sum(sums.corner(output.target.rows, output.target.cols), output.bias,
+                      output.addend, output.target);
+}
+
 template <Arithmetic kArithmetic, int kRows>
 void multiply_strip(const Product& product, int64_t row, Fetcher& fetcher) {
   int64_t col = 0;
@@ -130,13 +135,19 @@ void multiply_strip(const Product& product, int64_t row, Fetcher& fetcher) {
 
 template <Arithmetic kArithmetic>
 void multiply_as(const Product& product) {
-  Fetcher fetcher(product);
+  const int64_t tiles =
+      ceil_div(product.rows, kTileRows) * ceil_div(product.result.cols, kPanelColumns);
+  Fetcher fetcher(product.upcoming, tiles * (product.depth_words / kBlockMultiple));
   int64_t row = 0;
   for (; product.rows - row > 4; row += kTileRows) {
     multiply_strip<kArithmetic, kTileRows>(product, row, fetcher);
   }
-  if (product.rows - row > 2) return multiply_strip<kArithmetic, 4>(product, row, fetcher);
-  if (product.rows - row > 0) multiply_strip<kArithmetic, 2>(product, row, fetcher);
+  if (product.rows - row > 2) {
+    multiply_strip<kArithmetic, 4>(product, row, fetcher);
+  } else if (product.rows - row > 0) {
+    multiply_strip<kArithmetic, 2>(product, row, fetcher);
+  }
+  if (product.output.target) write_output(product);
 }
 
 void multiply(const Product& product) {
@@ -154,6 +165,7 @@ void multiply(const Product& product) {
 
 void install(Kernels& table) {
   table.vector_bytes = sizeof(Floats);
+  table.panel_columns = kPanelColumns;
   table.multiply = multiply;
 }
 

@@ -25,19 +25,6 @@ using Words = hn::Vec<hn::ScalableTag<uint32_t>>;
 using Integers = hn::Vec<hn::ScalableTag<int32_t>>;
 constexpr int64_t kLanes = hn::MaxLanes(kF32);
 
-/// A product's register tile is 6 rows of this many vectors: 24 of 32 registers, or 12 of 16.
-constexpr int kPanelVectors = (HWY_TARGET < HWY_AVX2 || HWY_ARCH_ARM_A64) ? 4 : 2;
-constexpr int64_t kPanelColumns = kPanelVectors * kLanes;
-
-HWY_INLINE int64_t row_stride(const Block& block) {
-  return block.in_panels ? kPanelColumns : block.cols;
-}
-HWY_INLINE float* word_at(const Block& block, int64_t row, int64_t col) {
-  const int64_t within = col & (kPanelColumns - 1);
-  return block.words + (col - within) * (block.in_panels ? block.rows : 1) + within +
-         row * row_stride(block);
-}
-
 HWY_INLINE Floats splat(float value) { return hn::Set(kF32, value); }
 HWY_INLINE Words splat_bits(uint32_t bits) { return hn::Set(kU32, bits); }
 HWY_INLINE Words bits_of(Floats values) { return hn::BitCast(kU32, values); }
