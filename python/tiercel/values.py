@@ -6,6 +6,7 @@ Each raises ValueError with what it expected. The engine decides which numbers m
 import math
 import operator
 import os
+import unicodedata
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -71,11 +72,16 @@ def places(value: Any) -> list[str]:
     return names
 
 
+def keyword(value: Any) -> str:
+    """As people type one: in any case, in the wide letters of an Asian keyboard, with a period."""
+    return unicodedata.normalize("NFKC", str(value)).strip().removesuffix(".").lower()
+
+
 def one_of(*choices: str) -> Reader[str]:
     def read(value: Any) -> str:
-        if str(value).lower() not in choices:
+        if keyword(value) not in choices:
             raise ValueError("one of " + ", ".join(choices))
-        return str(value).lower()
+        return keyword(value)
 
     return read
 

@@ -39,6 +39,8 @@ def test_options_of_the_data_may_be_mappings():
     content = "out: a\ncolumns:\n  text: body\ntemplate_arg: {enable_thinking: no}\nmix: [3, 1]"
     flags = {"columns": "text=body", "template_arg": "enable_thinking=false", "mix": "3,1"}
     assert read(content) == read("out: a", **flags)
+    names = read("out: a\ncolumns: {prompt: 010, completion: no, label: }")["columns"]
+    assert names == {"prompt": "010", "completion": "no", "label": ""}
 
 
 def test_options_override_the_file():

@@ -142,7 +142,7 @@ def test_folders_and_patterns_give_their_data_in_order(tmp_path, model, capsys):
     (tmp_path / "b/loop").symlink_to(tmp_path)
     assert read_documents(model, tmp_path) == expected(["a", "b/train"])
     warnings = capsys.readouterr().err
-    assert "README.md" in warnings and "and not test" in warnings
+    assert "README.md" in warnings and "left out test" in warnings
     assert read_documents(model, f"{tmp_path}/*/tr*.jsonl") == expected(["b/train"])
 
 
@@ -178,6 +178,7 @@ def test_columns_can_be_named(tmp_path, model):
     [
         (b'{"text": "open', "not a JSON record"),
         (b'{"text": "a"} {"text": "b"}', "not a JSON record"),
+        (b'{"text": "a", }', "comma"),
         (b'{"a": ' + b"[" * 5000, "nested too deeply"),
         (b'{"text": "a", "b": ' + b"[" * 200 + b"]" * 200 + b"}", "within 200 levels"),
         (b'[{"text": "a"}]', "not a JSON object"),

@@ -147,6 +147,15 @@ def test_cells_read_as_the_sheet_shows_them(model):
         tiercel.data(model, "a.xlsx")
 
 
+def test_a_cell_that_is_merged_over_rows_is_in_each():
+    book = openpyxl.Workbook()
+    for row in [["prompt", "completion", "system"], ["a", "b", "Rhyme."], ["c", "d"], ["e", "f"]]:
+        book.active.append(row)
+    book.active.merge_cells("C2:C3")
+    book.save("a.xlsx")
+    assert [row["system"] for row in rows_of("a.xlsx")] == ["Rhyme.", "Rhyme.", ""]
+
+
 def write_files(names):
     for name in names:
         Path(name).parent.mkdir(parents=True, exist_ok=True)

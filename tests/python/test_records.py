@@ -56,7 +56,7 @@ def learned(model, file, **options):
 
 
 def test_roles_are_those_that_every_template_knows():
-    spellings = ["Developer", "human", "AI", "ipython", "tool_response", "gpt"]
+    spellings = ["Developer", "human.", "\uff21\uff29", "ipython", "tool_response", "gpt"]
     record = chat(*({"from": role, "value": "x"} for role in spellings))
     roles = [message["role"] for message in record.messages]
     assert roles == ["system", "user", "assistant", "tool", "tool", "assistant"]
@@ -84,8 +84,6 @@ def test_an_answer_is_learned_unless_a_flag_forbids_it(marks, on_parts):
             else assistant("a", **flag)
         )
 
-    if on_parts:
-        marks = [(is_on, {k.lower(): v for k, v in flag.items()}) for is_on, flag in marks]
     record = chat(*(turn for _, flag in marks for turn in (user("q", weight=0), answer(flag))))
     assert record.messages == [user("q"), assistant("a")] * len(marks)
     assert record.answers == [2 * n + 1 for n, (is_on, _) in enumerate(marks) if is_on]
@@ -169,8 +167,10 @@ def test_an_answer_that_is_labelled_bad_is_never_learned(tmp_path, model, good, 
 def test_a_weight_of_the_whole_record_is_honoured_or_refused():
     row = {"prompt": "q", "completion": "a"}
     assert read(row | {"weight": 1}) == read(row | {"weight": 3}, columns="weight=") == read(row)
-    with pytest.raises(Broken, match="not to be learned"):
-        read(row | {"sample_weight": "0"})
+    assert read(row | {"loss": 2.31}) == read(row)
+    for flag in ({"sample_weight": "0"}, {"train": False}):
+        with pytest.raises(Broken, match="not to be learned"):
+            read(row | flag)
     with pytest.raises(Unsupported, match="weight 3"):
         read(row | {"weight": 3})
 

@@ -22,6 +22,7 @@ KINDS = {
     "text": (("text",), ()),
 }
 CHAT_NAMES = ("conversations", "conversation")
+WEIGHT_COLUMNS = ("weight", "loss_weight", "sample_weight")
 ALSO_CALLED = {
     "messages": CHAT_NAMES,
     "completion": ("response",),
@@ -30,7 +31,7 @@ ALSO_CALLED = {
     "tools": ("functions",),
     "reasoning": ("reasoning_content", "thinking"),
     "label": ("kto_tag",),
-    "weight": ("loss_weight", "sample_weight"),
+    "weight": (*WEIGHT_COLUMNS[1:], "train", "training", "loss", "loss_mask"),
     "assistant_masks": ("assistant_mask", "assistant_tokens_mask"),
     "chosen": ("chosen_response", "response_chosen", "preferred_output"),
     "rejected": ("rejected_response", "response_rejected", "non_preferred_output"),

@@ -47,8 +47,8 @@ def content_of(value: Any, where: str, drops_media: bool) -> Content:
     content = Content()
     learned = set()
     for given in value if isinstance(value, list) else [value]:
-        part = dict(given) if isinstance(given, dict) else {"text": given}
-        part = {key: item for key, item in part.items() if item is not None}
+        items = given.items() if isinstance(given, dict) else [("text", given)]
+        part = {key.strip().lower(): item for key, item in items if item is not None}
         if medium := _medium(part):
             if not drops_media:
                 raise refuse_media(f"{where} has a part that is not text ({medium[:40]})")
@@ -75,7 +75,7 @@ def _add(content: Content, part: dict[str, Any], where: str) -> None:
         content.results.append({"role": "tool", **answered, "content": part.get("content", "")})
     elif text is not None and kind in REASONING_TYPES:
         content.reasoning += text_of(text, name)
-    elif text is not None and kind in TEXT_TYPES and _is_text_alone(part, given=kind):
+    elif text is not None and kind in TEXT_TYPES and _is_text_alone(part):
         content.text += text_of(text, name)
     else:
         raise Broken(
@@ -84,9 +84,9 @@ def _add(content: Content, part: dict[str, Any], where: str) -> None:
         )
 
 
-def _is_text_alone(part: dict[str, Any], given: str) -> bool:
+def _is_text_alone(part: dict[str, Any]) -> bool:
     """An object without a type, such as {"title": ..., "text": ...}, would lose its other keys."""
-    return part.get("type") == given or part.keys() <= PLAIN_PART_KEYS
+    return "type" in part or part.keys() <= PLAIN_PART_KEYS
 
 
 def _medium(part: dict[str, Any]) -> str | None:

@@ -4,7 +4,7 @@ import shlex
 from typing import Any
 
 from tiercel.dataset.cells import has_value, structured, text_of
-from tiercel.dataset.columns import KINDS, MASKS, Columns, Layout, plain_key
+from tiercel.dataset.columns import KINDS, MASKS, WEIGHT_COLUMNS, Columns, Layout, plain_key
 from tiercel.dataset.content import refuse_media
 from tiercel.dataset.exchanges import alpaca_of, chat_of, completion_of
 from tiercel.dataset.flags import switch_of, verdict_of
@@ -33,9 +33,10 @@ def record_of(row: dict[str, Any], columns: Columns, options: DataOptions) -> Re
         for key in layout.media:
             if has_value(row[key]) and row[key] != "[]":
                 raise refuse_media(f"the record has {key[:40]!r}")
-    if "label" in fields and verdict_of(fields["label"]) is None:
-        del fields["label"]
-        columns.note_unread(layout.keys["label"])
+    for field in ("label", "weight"):
+        if field in fields and _means_something_else(field, layout.keys[field], fields[field]):
+            del fields[field]
+            columns.note_unread(layout.keys[field])
     _check_wanted(layout, fields)
     if layout.kind == "chat":
         is_chosen = any("rejected" in plain_key(key) for key in layout.others)
@@ -62,6 +63,13 @@ def _layout_of(row: dict[str, Any], columns: Columns) -> Layout:
 
 def _is_null(value: Any) -> bool:
     return value is None or (isinstance(value, float) and not has_value(value))
+
+
+def _means_something_else(field: str, key: str, value: Any) -> bool:
+    """Such as a label that is a topic, or a loss that was measured."""
+    if field == "label":
+        return verdict_of(value) is None
+    return switch_of(value) is None and plain_key(key) not in WEIGHT_COLUMNS
 
 
 def _check_wanted(layout: Layout, fields: dict[str, Any]) -> None:

@@ -90,6 +90,8 @@ def _object(value: Any) -> dict[str, Any]:
 
 
 def _fault(error: json.JSONDecodeError) -> str:
+    if error.doc.startswith(("}", "]"), error.pos) and error.doc[: error.pos].rstrip()[-1:] == ",":
+        return "a comma too many after the last item"
     return error.msg.removesuffix(" at").removesuffix(" starting")
 
 

@@ -12,6 +12,7 @@ from tiercel.dataset.content import Content, content_of, is_data, refuse_media
 from tiercel.dataset.flags import SWITCHES, take_flags
 from tiercel.dataset.records import Broken, Message, Unsupported
 from tiercel.options.data import DataOptions
+from tiercel.values import keyword
 
 MOST_MESSAGES = 2000
 EXAMPLE = 'Write each like {"role": "user", "content": "..."}.'
@@ -88,7 +89,7 @@ def _with_plain_keys(item: Any, where: str) -> Message:
 def _speaker(message: Message, where: str) -> str:
     if "role" not in message:
         raise Broken(f"{where} has no role. {EXAMPLE}")
-    if (speaker := str(message["role"]).strip().lower()) not in ROLES:
+    if (speaker := keyword(message["role"])) not in ROLES:
         raise Broken(f"{where} has the role {speaker[:40]!r}. Use system, user, assistant or tool.")
     return speaker
 

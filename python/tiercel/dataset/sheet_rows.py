@@ -1,6 +1,7 @@
 """Excel workbooks. Each visible sheet that has a header is a table."""
 
 import datetime
+import re
 import sys
 import warnings
 import zipfile
@@ -23,6 +24,10 @@ BYTES_PER_STRINGS_BYTE = 8
 """A workbook keeps the texts of all its cells in one table, which the library loads."""
 BYTES_PER_SHEET_BYTE = 1
 """The library leaves an empty element behind for each row."""
+MERGED = re.compile(rb"""<(?:\w+:)?mergeCell\s+ref=["']([A-Z]{1,3})(\d+):[A-Z]+(\d+)["']""")
+LONGEST_TAG = 100
+
+Rows = Iterator[tuple[int, tuple[Any, ...]]]
 
 
 def read_rows(path: Path, reading: Reading) -> Iterator[Row]:
@@ -50,7 +55,7 @@ def read_rows(path: Path, reading: Reading) -> Iterator[Row]:
             if all(sheet is not table[0] for table in chosen) and any(_filled_rows(sheet, path)):
                 reading.columns.note_unread(f"the sheet {sheet.title}")
         for sheet, header, rows in chosen:
-            for number, cells in rows:
+            for number, cells in _with_merged_cells(rows, sheet, path):
                 if (row := _row(header, cells)) is not None:
                     yield _place(path, sheet, number), row
 
@@ -84,7 +89,7 @@ def _explaining_errors(path: Path) -> Iterator[None]:
         ) from None
 
 
-def _filled_rows(sheet: Any, path: Path) -> Iterator[tuple[int, tuple[Any, ...]]]:
+def _filled_rows(sheet: Any, path: Path) -> Rows:
     sheet.reset_dimensions()  # Some writers state a size that leaves rows out.
     rows = enumerate(sheet.iter_rows(), 1)
     while True:
@@ -93,6 +98,37 @@ def _filled_rows(sheet: Any, path: Path) -> Iterator[tuple[int, tuple[Any, ...]]
         if row is None:
             return
         yield row
+
+
+def _with_merged_cells(rows: Rows, sheet: Any, path: Path) -> Rows:
+    """A cell that is merged down over several rows, such as a system prompt, is in each."""
+    from openpyxl.cell.read_only import EMPTY_CELL
+
+    with _explaining_errors(path):
+        merged = _merged_cells(sheet)
+    above: dict[int, tuple[Any, int]] = {}
+    for number, cells in rows:
+        for column, last_row in merged.get(number, {}).items():
+            if column < len(cells):
+                above[column] = cells[column], last_row
+        held = {column: cell for column, (cell, last_row) in above.items() if number <= last_row}
+        filled = dict(enumerate(cells)) | held
+        yield number, tuple(filled.get(column, EMPTY_CELL) for column in range(max(filled) + 1))
+
+
+def _merged_cells(sheet: Any) -> dict[int, dict[int, int]]:
+    """The last row, by first row and column. The library tells them only of a sheet held whole."""
+    from openpyxl.utils import column_index_from_string
+
+    merged: dict[int, dict[int, int]] = {}
+    text = b""
+    with sheet._get_source() as source:
+        while block := source.read(MIB // 4):
+            text = text[-LONGEST_TAG:] + block
+            for letters, first, last in MERGED.findall(text):
+                column = column_index_from_string(letters.decode()) - 1
+                merged.setdefault(int(first), {})[column] = int(last)
+    return merged
 
 
 def _is_for_training(sheet: Any) -> bool:

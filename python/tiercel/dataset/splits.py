@@ -51,7 +51,7 @@ def find_splits(data: Names, options: SplitOptions) -> tuple[list[Source], list[
         for source in listed:
             if len(splits := _splits(source)) > 1 and VALIDATION in splits:
                 files = splits[VALIDATION]
-                remark = f"{source.name}: the validation split is held out, {_some(files)}"
+                remark = f"{source.name}: the validation split ({_some(files)}) is held out"
                 held_out.append(Source(source.name, files, remarks=(remark,), is_secondary=True))
     if options.eval_every is not None and not held_out and not options.holdout:
         raise UserError("--eval-every has no data to evaluate. Add --eval-data or --holdout.")
@@ -68,7 +68,7 @@ def _narrowed(source: Source, wanted: list[str]) -> Source:
             f"one of them, name its files, such as {source.files[0]}."
         )
     others = " and ".join(split for split in splits if split != kept)
-    remark = f"{source.name}: took the {kept} split, {_some(splits[kept])}, and not {others}"
+    remark = f"{source.name}: took the {kept} split ({_some(splits[kept])}), and left out {others}"
     return replace(source, files=splits[kept], remarks=(*source.remarks, remark))
 
 

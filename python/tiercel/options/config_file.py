@@ -9,7 +9,7 @@ import yaml
 from tiercel import values
 from tiercel.errors import UserError
 from tiercel.options.base import suggest
-from tiercel.options.yaml_file import YamlFile, is_null, name_of
+from tiercel.options.yaml_file import YamlFile, entries_of, is_null, name_of
 
 ARGUMENTS: dict[str, values.Reader[Any]] = {"model": values.path, "data": values.places}
 # Giving one of a pair overrides the file's other one too.
@@ -58,7 +58,7 @@ def _read(path: Path, readers: Mapping[str, values.Reader[Any]]) -> dict[str, ob
         if name in found:
             raise UserError(f"{place}: {name} is given twice. Remove one.")
         try:
-            found[name] = value = _value(node, readers[name] is values.flag)
+            found[name] = value = _value(node, name, readers[name] is values.flag)
             if value is not None:
                 readers[name](value)
         except yaml.YAMLError as error:
@@ -70,10 +70,12 @@ def _read(path: Path, readers: Mapping[str, values.Reader[Any]]) -> dict[str, ob
     return found
 
 
-def _value(node: yaml.Node, is_flag: bool) -> object:
+def _value(node: yaml.Node, name: str, is_flag: bool) -> object:
     """Scalars stay text, since YAML 1.1 takes 1e-4 for a word and a folder 010 for eight."""
     if isinstance(node, yaml.SequenceNode):
-        return [_value(item, is_flag) for item in node.value]
+        return [_value(item, name, is_flag) for item in node.value]
+    if name == "columns" and (entries := entries_of(node)):
+        return {field.value: _value(column, name, is_flag) or "" for field, column in entries}
     if isinstance(node, yaml.ScalarNode) and not is_flag and not is_null(node):
         return node.value
     return yaml.constructor.SafeConstructor().construct_document(node)
