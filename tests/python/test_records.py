@@ -1,8 +1,10 @@
 """From the keys and values of a row to a record, with nothing lost."""
 
 import json
+import random
 import re
 import shlex
+from collections import Counter
 
 import pytest
 from hypothesis import given, settings
@@ -267,6 +269,42 @@ def test_tools_are_wrapped_as_transformers_describes_a_function():
     for tools in ([described], [bare], json.dumps([bare]), [json.dumps(bare)], bare):
         variables = read({"messages": [user("q")], "tools": tools}).variables
         assert json.dumps(variables) == json.dumps({"tools": [described]})
+
+
+def test_a_row_of_any_shape_is_read_or_refused():
+    keys = ["role", "content", "type", "text", "name", "function", "arguments", "tool_calls"]
+    keys += ["function_call", "reasoning", "weight", "tools", "image", "tool_use", "value"]
+    leaves = [None, "", "a", 0, 1, 2.5, float("nan"), True, "[]", "{}", json.dumps(GOOD), TIDE]
+    leaves += ["text", "tool_use", "tool_result", "thinking", "function"]
+    extras = ["system", "tools", "history", "context", "reasoning", "label", "weight", "input"]
+    chance = random.Random(0)
+
+    def some(names, depth):
+        return {name: value(depth) for name in chance.sample(names, chance.randrange(3))}
+
+    def message(depth):
+        role = chance.choice(["user", "assistant", "tool", "system", "tool_call"])
+        return {"role": role, "content": value(depth)} | some(keys, depth)
+
+    def value(depth):
+        match chance.randrange(6) if depth else 5:
+            case 0:
+                return [value(depth - 1) for _ in range(chance.randrange(3))]
+            case 1:
+                return {"type": chance.choice(leaves)} | some(keys, depth - 1)
+            case 2:
+                return [message(depth - 1)]
+        return chance.choice(leaves)
+
+    outcomes = Counter()
+    for _ in range(10_000):
+        sides = chance.choice([("prompt", "completion"), ("instruction", "output"), ("messages",)])
+        row = {side: chance.choice([value(2), [message(2), message(2)]]) for side in sides}
+        try:
+            outcomes[type(read(row | some(extras, 2))).__name__] += 1
+        except (Broken, Unsupported) as refusal:
+            outcomes[type(refusal).__name__] += 1
+    assert outcomes.keys() == {"ChatRecord", "PairRecord", "Broken", "Unsupported"}
 
 
 def test_columns_that_are_not_read_are_listed(tmp_path, model, capsys):

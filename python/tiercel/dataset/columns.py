@@ -76,7 +76,7 @@ class Columns:
     def wanted(self, names: Iterable[str], with_media: bool) -> list[str]:
         """Of a table's columns, those that some row may be read from. Its nulls decide that."""
         keys = tuple(names)
-        found = {}
+        found: dict[str, None] = {}
         while layout := self.layout_of(keys):
             found |= dict.fromkeys([*layout.keys.values(), *(layout.media if with_media else ())])
             for field, key in layout.keys.items():

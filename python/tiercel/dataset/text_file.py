@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from tiercel.dataset.records import SURROGATE, Broken
 from tiercel.dataset.rows import MOST_RECORD_CHARS, SMALL_CHARS, TOO_LONG, Place, Reading
@@ -60,7 +60,7 @@ class ByteFile:
 def seekable(file: ByteFile, reading: Reading, cleanup: ExitStack) -> IO[bytes]:
     """The file itself, or else an unpacked copy of it."""
     if file.stream is file.raw and file.raw.seekable():
-        return file.raw
+        return cast(IO[bytes], file.raw)
     with file.explaining_errors():
         copy = cleanup.enter_context(tempfile.TemporaryFile(dir=reading.scratch))  # noqa: SIM115
         shutil.copyfileobj(file.stream, copy)
