@@ -60,7 +60,7 @@ def test_ragged_rows_on_grids_match_transformers(tmp_path):
 
 def test_evaluation_of_ragged_rows_matches_transformers(tmp_path):
     case = RaggedCase.make(tmp_path, "gpt2", ROWS)
-    result = tiercel.evaluate(case.model, case.data, seq_len=67, micro_batch=3, precision="fp32")
+    result = tiercel.eval(case.model, case.data, seq_len=67, micro_batch=3, precision="fp32")
     expected = masked_loss(load_model(case.model), case.records).item()
     assert result.loss == pytest.approx(expected, rel=2e-5)
 

@@ -165,11 +165,9 @@ std::optional<Batching> resident_batching(const Planner& planner, const Batching
   Batching batching = usual;
   if (!planner.pins().group && !has_few_rows(job)) {
     batching = planner.effective({usual.micro_batch_rows, 1});
-    const GroupLayout layout = job.largest_layout(batching);
-    const bool pads = static_cast<double>(layout.groups * layout.rows) >
-                      kNearlyAsFast * static_cast<double>(layout.own_rows.size());
     // Ranks have collectives to hide, in the first group and the last.
-    if (pads || (layout.groups > 1 && job.decoder.grid().ranks() > 1)) return std::nullopt;
+    if (job.largest_layout(batching).groups > 1 && job.decoder.grid().ranks() > 1)
+      return std::nullopt;
   }
   return planner.spills(batching, arenas) ? std::nullopt : std::optional(batching);
 }

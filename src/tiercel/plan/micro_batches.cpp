@@ -112,8 +112,13 @@ RowBuffers RowBuffer::read(const RowPort& fill, int64_t row) {
 }
 
 std::vector<MicroBatch> read_micro_batches(Program& program, const GroupLayout& layout,
-                                           int64_t row_length, const RowFill& expected,
+                                           int64_t row_length, RowFill expected,
                                            const RowPort& fill) {
+  // The empty rows that fill up the last groups.
+  const double own_share = static_cast<double>(layout.own_rows.size()) /
+                           static_cast<double>(layout.groups * layout.rows);
+  expected.tokens *= own_share;
+  expected.targets *= own_share;
   const auto buffer = std::make_shared<RowBuffer>(row_length);
   std::vector<MicroBatch> batches;
   for (int64_t index = 0; index < layout.micro_batches; ++index) {

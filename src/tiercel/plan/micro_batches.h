@@ -29,7 +29,7 @@ class RowBuffer {
 /// The micro-batches of a group, with the operations that write them. Each has room for full rows,
 /// and holds the tokens that its loss depends on, end to end. Its ids past those are -1.
 std::vector<MicroBatch> read_micro_batches(Program& program, const GroupLayout& layout,
-                                           int64_t row_length, const RowFill& expected,
+                                           int64_t row_length, RowFill expected,
                                            const RowPort& fill);
 
 /// The same for generation, which has no targets, and computes every row in full.

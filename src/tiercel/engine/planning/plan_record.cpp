@@ -64,9 +64,8 @@ double step_flops(const PlanRecord& record) {
     flops += static_cast<double>(program.runs_of(operation)) * operation.work.flops;
   }
   const Grid& grid = record.shape.grid;
-  const GroupLayout layout(grid, record.shape.batch_rows, record.plan.recipe.batching());
   return flops * grid.stride(Axis::z) * static_cast<double>(record.shape.batch_rows) /
-         static_cast<double>(layout.groups * layout.rows);
+         static_cast<double>(grid.batch_share(record.shape.batch_rows).size());
 }
 
 Json alternatives_json(const std::vector<Alternative>& list, const RunPlan& report) {
