@@ -1,13 +1,16 @@
 """A model's tokenizer, with the special tokens that go around a document."""
 
 import hashlib
+import re
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tiercel.budget import MIB, Budget
 from tiercel.dataset.records import Broken
 from tiercel.dataset.settings import ids_in, read_settings
+from tiercel.dataset.tokenizer_classes import imposed_class, rebuild_as
+from tiercel.dataset.tokenizer_settings import BOUNDS, TokenizerSettings
 from tiercel.errors import UserError
 from tiercel.hub import ModelSource
 
@@ -18,16 +21,29 @@ WORKING_BYTES = 32 * MIB
 """The library, one thread's piece of text, and the tokenizer's cache of words."""
 LOADING_BYTES_PER_STRING = 280
 """Of the vocabulary and the merges. GPT-2's and SmolLM2's tokenizers take 180 to 260."""
+MARKER = re.compile(r"[<\[].+[>\]]")
 
 
 class ModelTokenizer:
     def __init__(self, model: ModelSource, budget: Budget) -> None:
         self.library = _load(model.tokenizer_folder, budget)
+        self._own_size = self.library.get_vocab_size()
+        self.settings = TokenizerSettings.of(model.tokenizer_folder)
+        config = read_settings(model.folder / "config.json")
+        self.imposed_class = imposed_class(config, self.library)
+        """What transformers loads this tokenizer as, whatever its files say."""
+        if self.imposed_class:
+            rebuild_as(self.imposed_class, self.library)
+        rows = next(iter(ids_in(config.get("vocab_size"))), 2**31)
+        of_file = _added_texts(self.library)
+        _add_listed_tokens(self.library, self.settings, rows)
         self.before, self.after = _special_tokens_around(self.library)
         # Its tokens are now known, and it would trim the offsets by which targets are found.
         self.library.post_processor = None
-        self.named = _named_tokens(self.library, model)
+        self.named = _named_tokens(self.library, self.settings, config)
         """Such as bos_token and eos_token, as text."""
+        self.newly_added = _added_texts(self.library) - of_file
+        """The added tokens that tokenizer.json does not list."""
         end = self.named.get("eos_token")
         self.end_of_text: int | None = self.library.token_to_id(end) if end else None
         if self.after[-1:] == [self.end_of_text]:
@@ -59,7 +75,7 @@ class ModelTokenizer:
     def digest(self) -> str:
         """The same for tokenizers whose ids mean the same, however their files were saved."""
         digest = hashlib.sha256()
-        for index in range(self.library.get_vocab_size()):
+        for index in range(self._own_size):
             digest.update(f"{self.library.id_to_token(index)}\0".encode())
         return digest.hexdigest()
 
@@ -105,20 +121,47 @@ def _special_tokens_around(tokenizer: "Tokenizer") -> tuple[list[int], list[int]
     return (sample.ids[: own[0]], sample.ids[own[-1] + 1 :]) if own else ([], [])
 
 
-def _named_tokens(tokenizer: "Tokenizer", model: ModelSource) -> dict[str, str]:
-    named = {}
-    config = read_settings(model.folder / "config.json")
-    for name in ("bos_token", "eos_token"):
+def _add_listed_tokens(tokenizer: "Tokenizer", settings: TokenizerSettings, rows: int) -> None:
+    """As transformers does, but for new tokens beyond the model's `rows` of embeddings."""
+    from tokenizers import AddedToken
+
+    for token in settings.added:
+        if _has(tokenizer, token["content"]) or tokenizer.get_vocab_size() < rows:
+            tokenizer.add_tokens([AddedToken(**token)])
+    added = _added_texts(tokenizer)
+    for name, special in [*settings.named.items(), *(("", token) for token in settings.special)]:
+        if special is None or special["content"] in added:
+            continue
+        # The model has never seen a start or an end that its vocabulary lacks.
+        may_be_new = name not in BOUNDS and tokenizer.get_vocab_size() < rows
+        if may_be_new or _has(tokenizer, special["content"]):
+            tokenizer.add_tokens([AddedToken(**special | {"special": True})])
+
+
+def _named_tokens(
+    tokenizer: "Tokenizer", settings: TokenizerSettings, config: dict[str, Any]
+) -> dict[str, str]:
+    """The model's own configuration names a start and an end where the tokenizer does not."""
+    named = {
+        name: token["content"]
+        for name, token in settings.named.items()
+        if token and _has(tokenizer, token["content"])
+    }
+    added = tokenizer.get_added_tokens_decoder()
+    for name in BOUNDS:
         ids = ids_in(config.get(f"{name}_id"))
-        if ids and (text := tokenizer.id_to_token(ids[0])):
+        has_none = name == "bos_token" and settings.named.get(name, {}) is None
+        if name not in named and not has_none and ids and (text := tokenizer.id_to_token(ids[0])):
             named[name] = text
-    for file in ("special_tokens_map.json", "tokenizer_config.json"):
-        for name, value in read_settings(model.tokenizer_folder / file).items():
-            text = value.get("content") if isinstance(value, dict) else value
-            if not name.endswith("_token"):
-                continue
-            if isinstance(text, str) and tokenizer.token_to_id(text) is not None:
-                named[name] = text
-            elif text is None and name != "eos_token":
-                named.pop(name, None)
+            # To match a plain word everywhere would split longer words.
+            if ids[0] not in added and MARKER.fullmatch(text):
+                tokenizer.add_special_tokens([text])
     return named
+
+
+def _added_texts(tokenizer: "Tokenizer") -> set[str]:
+    return {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+
+
+def _has(tokenizer: "Tokenizer", text: str) -> bool:
+    return tokenizer.token_to_id(text) is not None
