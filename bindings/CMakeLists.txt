@@ -5,6 +5,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_engine NB_SUPPRESS_WARNINGS
   audit.cpp
+  checkpoints.cpp
   data.cpp
   inference.cpp
   job.cpp

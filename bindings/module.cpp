@@ -38,5 +38,6 @@ NB_MODULE(_engine, module) {
   bind_module_grid(module);
   bind_optimizer(module);
   bind_planning(module);
+  bind_stored_runs(module);
   bind_training(module);
 }

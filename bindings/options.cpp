@@ -66,6 +66,9 @@ CheckpointOptions read_checkpoints(const OptionReader& read) {
   read("resume", options.resume);
   read("resume_from", options.resume_from);
   read("allow_changes", options.allow_changes);
+  read("take_stored_options", options.take_stored_options);
+  read("caller_options", options.caller_options);
+  read("rereads_data", options.rereads_data);
   read("threads_are_default", options.threads_are_default);
   std::optional<double> deadline;
   read("deadline", deadline);

@@ -331,5 +331,16 @@ class _TrainingObserver(_Observer, Protocol):
     def ended(self, end: RunEnd, /) -> None: ...
 
 def export_checkpoint(options: dict[str, object], observer: _Observer, /) -> int: ...
+
+class StoredRun:
+    source: Path
+    model_files: Path
+    options: dict[str, str]
+    caller_options: dict[str, str]
+    facts: dict[str, str]
+    ranks: int
+    device: str
+
+def find_stored_run(options: dict[str, object], /) -> StoredRun | None: ...
 def check_training(options: dict[str, object], ranks: int, /) -> None: ...
 def train(options: dict[str, object], observer: _TrainingObserver, job: object = None) -> None: ...

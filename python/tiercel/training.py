@@ -3,12 +3,13 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from tiercel import _engine, canaries, dataset, hub
+from tiercel import _engine, canaries, dataset, hub, resuming
 from tiercel.budget import Budget
+from tiercel.dataset.saved_tokenizer import with_tokenizer_as_used
 from tiercel.deadline import find_deadline
 from tiercel.display import open_display
 from tiercel.options import Options
@@ -38,21 +39,30 @@ def train(model: AnyPath, data: AnyPath | Iterable[AnyPath], **options: object) 
 
     The options are those of `tiercel train`, with underscores: `out="tuned"`, `seq_len=512`,
     `memory="2GiB"`, `no_shuffle=True`, `offload=["/mnt/a", "s3://b/c"]`, `betas=(0.9, 0.95)`.
+    With `resume=True`, those that are left out or None are the checkpoint's.
     Raises UserError before the first step, and RunError after it. When a signal or the time limit
     stops the run, it saves a checkpoint and raises Paused, or for Ctrl-C KeyboardInterrupt.
     """
     with handling_signals() as stops, open_display() as display, launched() as job:
-        chosen = Options.read(options)
+        files = [Path(name) for name in ([data] if isinstance(data, str | os.PathLike) else data)]
+        reporter = Reporter(display, stops) if job is None else RankReporter(display, job, stops)
+        resumed = resuming.resume(os.fspath(model), files, Options.parse(options), job, reporter)
+        chosen = resumed.options
+        chosen.check()
         stops.wants_checkpoint = chosen.save_every != 0
-        more = {"base_name": os.path.expanduser(model), "deadline": find_deadline(chosen)}
+        more = {
+            "base_name": os.path.expanduser(model),
+            "deadline": find_deadline(chosen),
+            "take_stored_options": False,
+            "rereads_data": resumed.rereads_data,
+        }
         if chosen.canaries:  # Planting them sets the held-out share apart.
             more["holdout"] = None
         ranks = count_ranks(chosen.ranks)
-        files = [Path(name) for name in ([data] if isinstance(data, str | os.PathLike) else data)]
-        reporter = Reporter(display, stops) if job is None else RankReporter(display, job, stops)
         prepared = partial(prepare, os.fspath(model), files, chosen, reporter, ranks)
         sources: list[AnyPath] = [model, *files, *(chosen.eval_data or [])]
         run_prepared(job, ranks, prepared, sources, chosen, reporter, **more)
+        resuming.forget(chosen.out)
     stops.pass_on(reporter.ending)
     eval_loss = reporter.evaluation.loss if reporter.evaluation else None
     return TrainResult(
@@ -85,13 +95,14 @@ def prepare(
         # The held-out data is the smaller, and so the quicker to refuse.
         eval_tokens = tokenize(held_out, "Held out").path if held_out else None
         tokens = tokenize(sources, "Data")
-        inputs = Inputs(
-            source.folder, tokens.path, source.adapter, tokens.model_files(), eval_tokens
-        )
+        model_files = tokens.model_files()
+        if tokens.notes.vocabulary:
+            model_files = with_tokenizer_as_used(model_files, source, budget)
+        inputs = Inputs(source.folder, tokens.path, source.adapter, model_files, eval_tokens)
         if options.canaries:
             inputs = cleanup.enter_context(
                 canaries.planted(inputs, source, options, budget, reporter)
             )
         if not options.from_scratch:
             source.fetch_weights()
-        yield inputs
+        yield replace(inputs, caller_options=resuming.keep(options, source, tokens.notes.date))

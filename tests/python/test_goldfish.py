@@ -93,8 +93,9 @@ def test_resume_names_a_change(model):
     options = ONE_STEP | {"out": "out", "resume": True}
     tiercel.train(model, data, goldfish=4, **options)
     assert tiercel.train(model, data, goldfish=4, goldfish_context=13, **options).had_finished
-    with pytest.raises(UserError, match=r"--goldfish \(was 4, is off\)"):
-        tiercel.train(model, data, **options)
+    assert tiercel.train(model, data, **options).had_finished
+    with pytest.raises(UserError, match=r"--goldfish \(was 4, is 3\)"):
+        tiercel.train(model, data, goldfish=3, **options)
     with pytest.raises(UserError, match=r"--goldfish-context \(was 13, is 7\)"):
         tiercel.train(model, data, goldfish=4, goldfish_context=7, **options)
 

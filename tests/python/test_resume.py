@@ -230,13 +230,7 @@ def test_the_first_format_still_exports():
 
 def test_the_first_format_still_resumes():
     start = FIXTURE / "step-000003"
-    tiercel.train(
-        start / "model",
-        FIXTURE / "data.jsonl",
-        config=FIXTURE / "run.yaml",
-        out=OUT,
-        resume_from=start,
-    )
+    tiercel.train(start / "model", FIXTURE / "data.jsonl", out=OUT, resume_from=start)
     assert logged("loss") == pytest.approx(json.loads((FIXTURE / "losses.json").read_text()), 2e-3)
 
 

@@ -6,9 +6,12 @@ from tiercel.dataset.notes import Notes
 from tiercel.dataset.settings import generation_settings, ids_in, own_stop_ids, read_settings
 from tiercel.dataset.template_source import find_templates
 from tiercel.hub import ModelSource
+from tiercel.options.data import Template
 
 
-def model_files(model: ModelSource, notes: Notes, chosen_template: str | None) -> dict[str, str]:
+def model_files(
+    model: ModelSource, notes: Notes, chosen_template: Template | None
+) -> dict[str, str]:
     """By name, those that are to differ from the files of `model`."""
     files = {}
     folder = model.tokenizer_folder

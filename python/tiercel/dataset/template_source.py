@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tiercel.dataset.settings import read_settings
 from tiercel.errors import UserError
-from tiercel.options.data import NO_TEMPLATE, ChatOptions
+from tiercel.options.data import NO_TEMPLATE, ChatOptions, Template
 
 DATE_ARGUMENT = "now"
 MOST_TEMPLATE_BYTES = 1 << 20
@@ -38,8 +38,10 @@ BUILT_IN = {
 }
 
 
-def find_templates(model: Path, chosen: str | None = None) -> dict[str, str]:
+def find_templates(model: Path, chosen: Template | None = None) -> dict[str, str]:
     """By name: `default`, and perhaps `tool_use`. Empty if the model has none."""
+    if isinstance(chosen, dict):
+        return chosen
     if chosen is None or chosen.lower() == NO_TEMPLATE:
         return _of_folder(model)
     path = Path(os.path.expanduser(chosen))

@@ -17,7 +17,7 @@ from tiercel.dataset.sources import Source, format_of
 from tiercel.dataset.tokenizer import ModelTokenizer
 from tiercel.errors import RunError, UserError
 from tiercel.hub import ModelSource
-from tiercel.options.data import DataOptions
+from tiercel.options.data import DataOptions, Template
 from tiercel.report import Reporter, counted
 
 UNREAD_SHOWN = 12
@@ -28,7 +28,7 @@ class Tokens:
     path: Path
     notes: Notes
     model: ModelSource
-    chosen_template: str | None
+    chosen_template: Template | None
 
     def model_files(self) -> dict[str, str]:
         """The texts, by file name, that a model trained on these tokens gets for its own."""

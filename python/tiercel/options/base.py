@@ -8,6 +8,9 @@ from typing import Any, Self
 from tiercel import values
 from tiercel.errors import UserError
 
+RIVALS = {"steps": "epochs", "epochs": "steps", "holdout": "eval_data", "eval_data": "holdout"}
+"""Giving one of a pair also overrides the other one, in a file or a checkpoint."""
+
 
 def option(
     group: str, read: values.Reader[Any], metavar: str, help_text: str, repeats: bool = False
@@ -53,6 +56,13 @@ class OptionSet:
     @classmethod
     def read(cls, given: Mapping[str, object]) -> Self:
         """Converts and checks values, which may be text as on the command line."""
+        options = cls.parse(given)
+        options.check()
+        return options
+
+    @classmethod
+    def parse(cls, given: Mapping[str, object]) -> Self:
+        """The same for options that are not complete yet, and so cannot be checked together."""
         readers = cls.readers()
         chosen = {}
         for name, value in cls.with_config(given).items():
@@ -60,9 +70,7 @@ class OptionSet:
                 raise UserError(f"there is no option {name}. {suggest(name, readers)}")
             if value is not None:
                 chosen[name] = _read_one(name, readers[name], value)
-        options = cls(**chosen)
-        options.check()
-        return options
+        return cls(**chosen)
 
     def check(self) -> None:
         """Refuses options that do not go together. An override calls this too."""

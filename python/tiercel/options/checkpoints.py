@@ -52,7 +52,10 @@ class CheckpointOptions(OptionSet):
     )
     keep_checkpoints: int | None = option(CHECKPOINTS, whole_number, "N", "the newest so many (2)")
     resume: bool | None = option(
-        CHECKPOINTS, flag, "", "continue from the newest one in DIR, or start if there is none"
+        CHECKPOINTS,
+        flag,
+        "",
+        "continue from the newest one in DIR, with its options; or else start",
     )
     resume_from: str | None = option(
         CHECKPOINTS, step_or_folder, "STEP|FOLDER", "continue from this one instead"

@@ -8,12 +8,10 @@ import yaml
 
 from tiercel import values
 from tiercel.errors import UserError
-from tiercel.options.base import suggest
+from tiercel.options.base import RIVALS, suggest
 from tiercel.options.yaml_file import YamlFile, entries_of, is_null, name_of
 
 ARGUMENTS: dict[str, values.Reader[Any]] = {"model": values.path, "data": values.places}
-# Giving one of a pair overrides the file's other one too.
-RIVALS = {"steps": "epochs", "epochs": "steps", "holdout": "eval_data", "eval_data": "holdout"}
 # What other trainers call the same thing.
 KNOWN_AS = {
     "base_model": "model",

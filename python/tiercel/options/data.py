@@ -31,6 +31,8 @@ FIELDS = (
 NO_TEMPLATE = "none"
 DROPPABLE = ("reasoning", "tools", "system", "media")
 WEIGHT_RANGE = (1e-9, 1e9)
+Template = str | dict[str, str]
+"""A name, a path or a text; or the texts by name, as a checkpoint keeps them."""
 
 
 def _pairs(value: Any, example: str, separator: str | None = None) -> list[tuple[str, str]]:
@@ -89,13 +91,15 @@ def _parts(value: Any) -> tuple[str, ...]:
     return tuple(part for part in DROPPABLE if part in named)
 
 
-def _template(value: Any) -> str:
+def _template(value: Any) -> Template:
+    if isinstance(value, Mapping) and "default" in value:
+        return {str(name): str(text) for name, text in value.items()}
     return value if isinstance(value, str) and value else str(values.path(value))
 
 
 @dataclass(frozen=True, kw_only=True)
 class ChatOptions(OptionSet):
-    chat_template: str | None = option(
+    chat_template: Template | None = option(
         DATA,
         _template,
         "TEMPLATE",
@@ -113,7 +117,7 @@ class ChatOptions(OptionSet):
     @property
     def joins_pairs(self) -> bool:
         """Whether a prompt and its completion are to go through no template."""
-        return (self.chat_template or "").lower() == NO_TEMPLATE
+        return str(self.chat_template).lower() == NO_TEMPLATE
 
 
 @dataclass(frozen=True, kw_only=True)

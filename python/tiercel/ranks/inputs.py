@@ -22,6 +22,8 @@ class Inputs:
     model_files: dict[str, str] | None = None
     """Texts by file name, which the trained model gets in place of those of `model`."""
     eval_tokens: Path | None = None
+    caller_options: dict[str, str] | None = None
+    """What checkpoints keep for `--resume`. Only the first rank needs it."""
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <array>
 #include <bit>
 
@@ -50,14 +51,39 @@ std::string word(Choice choice, std::initializer_list<const char*> words) {
 
 std::string flag(bool is_given) { return word(is_given, {"off", "on"}); }
 
+std::string text_if_set(const std::optional<int64_t>& value) {
+  return value ? text(*value) : "unset";
+}
+
+std::string save_interval(const CheckpointOptions& options) {
+  if (options.every_steps || !options.every_seconds) return text_if_set(options.every_steps);
+  return text(std::max(*options.every_seconds, 1e-3)) +
+         's';  // A smaller one would have an exponent.
+}
+
+Fact fact_of_data(const CheckpointOptions& options, const Batches& batches) {
+  Fact fact{"the data", text(batches.fingerprint())};
+  if (!options.rereads_data) return fact;
+  fact.on_resume = OnResume::by_request;
+  fact.if_changed =
+      "That run did not record its --columns, --mix, --train-on, --template-arg or --eval-data. "
+      "It also began under other rules for reading records: reasoning and context are now kept, "
+      "forbidden answers and test splits are left out, and an answer may get an example of its "
+      "own. With --allow-changes it keeps its weights and moments, and goes on with the data as "
+      "it is read today.";
+  return fact;
+}
+
 }  // namespace
 
 std::vector<Fact> facts_of(const TrainOptions& options, const Settings& settings,
                            WeightSource& weights, const Batches& batches) {
   constexpr OnResume kFree = OnResume::free;
+  constexpr OnResume kKept = OnResume::kept;
   constexpr OnResume kByRequest = OnResume::by_request;
   const OptimizerSettings& optimizer = settings.optimizer;
   const std::optional<Goldfish>& goldfish = settings.batches.goldfish;
+  const LoraConfig& lora = settings.model.lora;
   // A run that replaces its own input has changed those weights by the time it has finished.
   std::error_code absent;
   const bool in_place = equivalent(options.model, options.out, absent) ||
@@ -71,11 +97,11 @@ std::vector<Fact> facts_of(const TrainOptions& options, const Settings& settings
       // Random weights follow from the seed, though not to the bit on every machine.
       {"the model's weights", options.from_scratch ? "random" : sample(settings.model, weights),
        in_place ? kFree : OnResume::fixed},
-      {"the data", text(batches.fingerprint())},
+      fact_of_data(options.checkpoints, batches),
       {"--grid", fmt::format("{}", fmt::join(settings.grid, ",")), kFree},
       {"--seq-len", text(settings.batches.row_length)},
       {"--batch-size", text(settings.batches.batch_rows)},
-      {"--steps", options.steps ? text(*options.steps) : "unset", kByRequest},
+      {"--steps", text_if_set(options.steps), kByRequest},
       {"--epochs", text(settings.batches.epochs), kByRequest},
       {"--holdout", text(settings.batches.holdout)},
       {"--no-shuffle", flag(!options.shuffle)},
@@ -91,6 +117,14 @@ std::vector<Fact> facts_of(const TrainOptions& options, const Settings& settings
       {"--eps", text(optimizer.epsilon), kByRequest},
       {"--moments", word(optimizer.moments, {"fp32", "bf16", "int8"}), kByRequest},
       {"--precision", word(options.precision, {"fp32", "bf16"}), kByRequest},
+      {"--lora", lora ? text(lora.rank) : "unset", kKept},
+      {"--lora-alpha", lora ? text(lora.alpha) : "unset", kKept},
+      {"--lora-targets",
+       lora ? fmt::format("{}", fmt::join(target_names(settings.model), ",")) : "unset", kKept},
+      {"--allow-truncation", flag(options.allow_truncation), kKept},
+      {"--eval-every", text_if_set(options.eval_every), kKept},
+      {"--save-every", save_interval(options.checkpoints), kKept},
+      {"--keep-checkpoints", text(options.checkpoints.keep), kKept},
       {"--micro-batch", text(options.micro_batch.value_or(0)), kFree},
       {"--group", text(options.group.value_or(0)), kFree},
       {"--chunk-size", text(options.chunk_bytes.value_or(0)), kFree},

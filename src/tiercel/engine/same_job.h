@@ -10,16 +10,19 @@
 
 namespace tiercel {
 
-/// Whether a resumed run may differ in something.
-enum class OnResume : uint8_t { fixed, by_request, free };
+/// Whether a resumed run may differ in something. It may in what is `kept`, which is stored only
+/// to be taken up again.
+enum class OnResume : uint8_t { fixed, by_request, kept, free };
 
 /// Something that all ranks must agree on. Checkpoints store those that are not free, so to spell
-/// a value differently, give it a new name.
+/// a value differently, give it a new name. One that is named as an option must be read back by
+/// `take_options`.
 struct Fact {
   std::string name;  ///< For users. If it is an option, they are shown the value too.
   std::string value;
   OnResume on_resume = OnResume::fixed;
   std::optional<std::string> if_not_stored;  ///< What held before checkpoints stored this.
+  std::string if_changed;                    ///< Sentences that a refusal adds.
 };
 
 /// The options, the model and the data. Folders, budgets and thread counts are not among them.

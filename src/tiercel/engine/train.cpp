@@ -10,6 +10,7 @@
 #include "tiercel/core/stopwatch.h"
 #include "tiercel/engine/budgeted_plan.h"
 #include "tiercel/engine/checkpoint/checkpointer.h"
+#include "tiercel/engine/checkpoint/stored_options.h"
 #include "tiercel/engine/device_choice.h"
 #include "tiercel/engine/held_out.h"
 #include "tiercel/engine/metrics_log.h"
@@ -157,7 +158,8 @@ void train_on(Device* device, const std::string& device_name, const TrainOptions
 }  // namespace
 
 void check_training(const TrainOptions& options, int ranks) {
-  resolve_settings(options, ranks);
+  Observer silent;
+  resolve_settings(with_stored_options(options, *make_single_process(), silent), ranks);
   check_run_folder(options);
   // Under `auto` this waits for the ranks: starting the driver here would cost a launcher memory.
   if (options.device == DeviceChoice::cuda && ranks == 1) choose_device(options.device);

@@ -4,6 +4,7 @@
 #include "support/simulated_device.h"
 #include "tiercel/engine/checkpoint/export.h"
 #include "tiercel/engine/checkpoint/resumption.h"
+#include "tiercel/engine/checkpoint/stored_options.h"
 #include "tiercel/model/weights/weights.h"
 
 namespace tiercel::testing {
@@ -46,6 +47,56 @@ TEST_F(Resume, InTheMiddleOfTheSecondEpochGivesTheSameBits) {
     EXPECT_FALSE(resumed.heard("rounding"));
     expect_same_as(undisturbed());
   }
+}
+
+TEST_F(Resume, TakesEveryOptionThatIsNotGiven) {
+  options.model = undisturbed();
+  fs::rename(options.model, path() / "base");
+  const TrainOptions bare{.model = path() / "base",
+                          .tokens = options.tokens,
+                          .out = options.out,
+                          .device = DeviceChoice::cpu,
+                          .checkpoints = {.resume = true}};
+  options.model = bare.model;
+  options.from_scratch = options.shuffle = false;
+  options.save_dtype = DType::f16;
+  options.steps.reset();
+  options.epochs = 2.25;
+  options.seed = ~uint64_t{0};
+  options.lora = {.rank = 3, .alpha = 1.5, .targets = {"q_proj", "down_proj"}};
+  options.optimizer = {.learning_rate = 0.1 / 3,
+                       .min_learning_rate = 1e-5,
+                       .warmup_steps = 3,
+                       .schedule = LearningRateSchedule::linear,
+                       .weight_decay = 0.2,
+                       .clip = 0.01,
+                       .beta1 = 0.7,
+                       .beta2 = 0.8,
+                       .epsilon = 1e-5,
+                       .moments = MomentFormat::bf16};
+  options.precision = DType::f32;
+  options.checkpoints = {.every_steps = 2, .keep = 9, .caller_options = {{"own", "value"}}};
+  options.holdout = 0.2;
+  options.eval_every = 3;
+  options.goldfish = 4;
+  options.goldfish_context = 2;
+  run(options, 1, 2);
+
+  const OptionTexts stored = find_stored_run(bare).value().options;
+  TrainOptions completed = bare;
+  EXPECT_EQ(take_options(stored, completed), stored) << "A fact is stored and never read back.";
+  check_training(bare, 2);
+  const Listener resumed = run(bare, -1, 2);
+  EXPECT_TRUE(resumed.heard("--lora 3") && resumed.steps.at(1).evaluation) << resumed.said;
+  EXPECT_EQ(checkpoints().steps().at(2), 4);
+  expect_same_as(undisturbed(2));
+  EXPECT_EQ(find_stored_run(bare).value().manifest.caller_options.at("own"), "value");
+  EXPECT_TRUE(run(bare).end.had_finished);
+
+  TrainOptions longer = bare;
+  longer.steps = resumed.end.step + 1;
+  longer.checkpoints.allow_changes = true;
+  EXPECT_EQ(run(longer).steps.size(), 1U);
 }
 
 TEST_F(Resume, OnADeviceGivesTheSameBits) {
@@ -225,6 +276,7 @@ TEST_F(Resume, ChangesAreNamed) {
   EXPECT_TRUE(refused("the model's weights", [&](TrainOptions& o) {
     o.model = undisturbed();
     o.from_scratch = false;
+    o.checkpoints.take_stored_options = false;
   }));
   EXPECT_EQ(figures_in(options.out), before);
 

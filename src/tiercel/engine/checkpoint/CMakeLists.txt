@@ -15,4 +15,5 @@ target_sources(
           state_index.cpp
           state_restorer.cpp
           state_writer.cpp
+          stored_options.cpp
           stored_state.cpp)

@@ -9,7 +9,7 @@
 
 namespace tiercel {
 
-/// The facts that a resumed run is held to, by name.
+/// The facts that a checkpoint keeps, by name.
 std::map<std::string, std::string> stored_facts(const std::vector<Fact>& facts);
 
 /// How a run differs from the one that it continues. A fact that only one of them knows is no
@@ -25,6 +25,7 @@ class Changes {
 
  private:
   std::vector<std::string> descriptions_;
+  std::string explanation_;
   bool can_be_allowed_ = true;
 };
 

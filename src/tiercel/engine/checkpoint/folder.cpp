@@ -44,6 +44,12 @@ void remove_kind(const fs::path& root, std::string_view kind) {
 
 fs::path CheckpointFolder::path_of(int64_t step) const { return root_ / name_of(kWhole, step); }
 
+fs::path CheckpointFolder::named(std::string_view step_or_path) const {
+  int64_t step = 0;
+  const auto [end, error] = std::from_chars(step_or_path.begin(), step_or_path.end(), step);
+  return error == std::errc() && end == step_or_path.end() ? path_of(step) : fs::path(step_or_path);
+}
+
 fs::path CheckpointFolder::draft_of(int64_t step) const { return root_ / name_of(kDraft, step); }
 
 std::vector<int64_t> CheckpointFolder::steps() const { return steps_in(root_, kWhole); }

@@ -23,6 +23,8 @@ class CheckpointFolder {
 
   const std::filesystem::path& root() const { return root_; }
   std::filesystem::path path_of(int64_t step) const;
+  /// A step of this folder's, or else the path of any checkpoint.
+  std::filesystem::path named(std::string_view step_or_path) const;
   std::filesystem::path draft_of(int64_t step) const;
 
   /// In rising order.

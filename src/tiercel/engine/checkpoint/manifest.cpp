@@ -89,6 +89,10 @@ Manifest read_fields(const JsonObject& root) {
   progress.loss = root.number("loss", -kLargest, kLargest);
   const JsonObject facts = root.object("settings");
   for (const std::string& name : facts.keys()) manifest.facts[name] = facts.text(name);
+  if (root.has("options")) {
+    const JsonObject kept = root.object("options");
+    for (const std::string& name : kept.keys()) manifest.caller_options[name] = kept.text(name);
+  }
   manifest.save_dtype = read_dtype(root, "save_dtype", {DType::f32, DType::bf16, DType::f16});
   manifest.batch_size = root.integer("batch_size", 1, kMostBatchRows);
   manifest.grid = read_grid(root);
@@ -132,6 +136,7 @@ std::string format_manifest(const Manifest& manifest) {
             {"device", manifest.device},
             {"states", Json::object()},
             {"files", Json::object()}};
+  if (!manifest.caller_options.empty()) root["options"] = manifest.caller_options;
   for (int rank = 0; const StateFileInfo& file : manifest.states) {
     root["states"][state_file_name(rank++)] = {{"data_bytes", file.data_bytes},
                                                {"choices_bytes", file.choices_bytes},

@@ -47,6 +47,7 @@ struct Manifest {
   TrainingProgress progress;
   int64_t steps = 0;                         ///< Of the whole run.
   std::map<std::string, std::string> facts;  ///< What decides the result, by its name for users.
+  std::map<std::string, std::string> caller_options;  ///< As in CheckpointOptions.
   DType save_dtype = DType::f32;
   int64_t batch_size = 1;
   GridShape grid{1, 1, 1, 1};

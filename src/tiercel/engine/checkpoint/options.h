@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 
@@ -25,6 +26,16 @@ struct CheckpointOptions {
 
   /// The run saves and stops in time to have ended by then, unless it has no checkpoints.
   std::optional<std::chrono::system_clock::time_point> deadline;
+
+  /// A resumed run takes each field of TrainOptions that is unset or has its default value from the
+  /// run that it continues, but for paths and the machine. Without this, all count as given.
+  bool take_stored_options = true;
+  /// Options of the program that calls the engine, such as how it read the data. Checkpoints and
+  /// the finished run's record keep them, so they must hold no path and no secret.
+  std::map<std::string, std::string> caller_options;
+  /// Says that the run began under other rules for reading data, so that `allow_changes` also
+  /// accepts other tokens.
+  bool rereads_data = false;
 };
 
 }  // namespace tiercel

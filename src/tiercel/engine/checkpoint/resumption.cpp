@@ -3,7 +3,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <charconv>
 
 #include "tiercel/backend/cpu/cpu_backend.h"
 #include "tiercel/backend/matmul_choices.h"
@@ -11,6 +10,7 @@
 #include "tiercel/core/host.h"
 #include "tiercel/engine/checkpoint/changes.h"
 #include "tiercel/engine/checkpoint/state_file.h"
+#include "tiercel/engine/checkpoint/stored_options.h"
 #include "tiercel/engine/run_files.h"
 #include "tiercel/model/json_object.h"
 
@@ -20,6 +20,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::string_view kCpu = "CPU: ";
+/// Escaped, they must leave the manifest small enough to be read.
+constexpr int64_t kMostCallerOptionBytes = 3 * kMiB;
 
 std::string describe(const Device* device) {
   if (device != nullptr) return device->description();
@@ -27,17 +29,8 @@ std::string describe(const Device* device) {
   return fmt::format("{}{}, {}", kCpu, cpu.model_name, cpu.instruction_set);
 }
 
-std::optional<int64_t> whole_number(const std::string& text) {
-  int64_t number = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  if (error != std::errc() || end != text.data() + text.size()) return std::nullopt;
-  return number;
-}
-
 fs::path chosen_folder(const TrainOptions& options) {
-  const std::string& name = options.checkpoints.resume_from;
-  const std::optional<int64_t> step = whole_number(name);
-  return step ? CheckpointFolder(options.out).path_of(*step) : fs::path(name);
+  return CheckpointFolder(options.out).named(options.checkpoints.resume_from);
 }
 
 bool lies_in_out(const fs::path& checkpoint, const TrainOptions& options) {
@@ -49,6 +42,12 @@ void check_choices(const CheckpointOptions& options) {
   if (options.keep < 1) throw UserError("--keep-checkpoints cannot be 0. It must be 1 or more.");
   if (options.allow_changes && !options.resume && options.resume_from.empty()) {
     throw UserError("--allow-changes is for a run that is resumed. Add --resume, or leave it out.");
+  }
+  int64_t bytes = 0;
+  for (const auto& [name, value] : options.caller_options) bytes += std::ssize(name + value);
+  if (bytes > kMostCallerOptionBytes) {
+    throw UserError("a checkpoint keeps {} of options, and these take {}. Shorten the longest.",
+                    format_bytes(kMostCallerOptionBytes), format_bytes(bytes));
   }
 }
 
@@ -92,12 +91,12 @@ void check_run_folder(const TrainOptions& options) {
 
 Resumption::Resumption(const TrainOptions& options, const Device* device, Communicator& job,
                        Observer& observer)
-    : options_(options),
+    : options_(with_stored_options(options, job, observer)),
       job_(job),
       observer_(observer),
-      claim_(options.out, job, on_any_rank(job, options.checkpoints.every_steps != 0)),
-      identity_{.device = describe(device)} {
-  const CheckpointOptions& wishes = options.checkpoints;
+      claim_(options.out, job, on_any_rank(job, options_.checkpoints.every_steps != 0)),
+      identity_{.caller_options = options_.checkpoints.caller_options, .device = describe(device)} {
+  const CheckpointOptions& wishes = options_.checkpoints;
   require_same_facts(job, {{"--resume", fmt::format("{}", wishes.resume)},
                            {"--resume-from", fmt::format("{}", wishes.resume_from.empty())},
                            {"--allow-changes", fmt::format("{}", wishes.allow_changes)},
@@ -114,14 +113,6 @@ Resumption::Resumption(const TrainOptions& options, const Device* device, Commun
     find_newest();
   }
   options_.overwrite |= is_own_ || record_.has_value();
-  if (!checkpoint_ && !record_) return;
-  // These defaults depend on the number of ranks, and on the release.
-  const Manifest& saved = checkpoint_ ? checkpoint_->manifest : *record_;
-  if (!options_.batch_size) options_.batch_size = saved.batch_size;
-  if (const auto length = saved.facts.find("--seq-len");
-      !options_.seq_len && length != saved.facts.end()) {
-    options_.seq_len = whole_number(length->second);
-  }
 }
 
 void Resumption::open_chosen() {
