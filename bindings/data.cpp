@@ -12,6 +12,8 @@
 #include "tiercel/data/goldfish.h"
 #include "tiercel/data/packed_part.h"
 #include "tiercel/data/token_file.h"
+#include "tiercel/data/truncation.h"
+#include "tiercel/engine/run_defaults.h"
 #include "tiercel/model/config.h"
 
 namespace tiercel::bindings {
@@ -30,12 +32,16 @@ struct DataSurvey : DataCounts {
 DataSurvey survey_data(const Path& tokens, const Path& model, std::optional<int64_t> seq_len,
                        const std::optional<Goldfish>& goldfish) {
   const int64_t limit = read_model_config(model).max_positions;
-  const int64_t row_length = seq_len.value_or(default_row_length(tokens, limit));
+  const int64_t usual = default_row_length(tokens, limit);
+  const int64_t row_length =
+      seq_len ? *seq_len : fitted_row_length(measure_data(tokens, {.row_length = usual}), usual);
   if (row_length > limit) {
     throw UserError("--seq-len cannot be {}. This model's limit is {}.", row_length, limit);
   }
-  const PackedFile packed(tokens, {.row_length = row_length, .goldfish = goldfish});
-  DataSurvey survey{packed.counts, row_length, packed.loses_many_targets()};
+  const BatchOptions options{
+      .row_length = row_length, .goldfish = goldfish, .length_is_default = !seq_len};
+  const PackedFile packed(tokens, options);
+  DataSurvey survey{packed.counts, row_length, needs_consent_to_truncate(packed.counts, options)};
   for (size_t part = 0; part < packed.parts.size(); ++part) {
     survey.parts.emplace_back(packed.parts[part].rows(), packed.epoch_rows[part]);
   }

@@ -32,7 +32,12 @@ void bind_inference(nb::module_& module) {
       .def_ro("seconds", &Evaluation::seconds);
 
   module.def("check_evaluation", [](const nb::dict& values, int ranks) {
-    resolve_settings(read_train_options(values), ranks);
+    const TrainOptions options = read_train_options(values);
+    const nb::gil_scoped_release without_gil;
+    const BatchOptions rows = resolve_scoring_settings(options, ranks).batches;
+    if (options.tokens.empty()) return;
+    open_batches(options.tokens, one_pass(rows, rows.holdout > 0 ? Side::held_out : Side::training),
+                 {});
   });
 
   module.def(

@@ -40,7 +40,6 @@ OptimizerSettings read_optimizer(const OptionReader& read) {
   OptimizerSettings settings;
   read("lr", settings.learning_rate);
   read("min_lr", settings.min_learning_rate);
-  read("warmup", settings.warmup_steps);
   read("schedule", settings.schedule,
        {{"cosine", LearningRateSchedule::cosine},
         {"linear", LearningRateSchedule::linear},
@@ -54,6 +53,15 @@ OptimizerSettings read_optimizer(const OptionReader& read) {
   read("moments", settings.moments,
        {{"fp32", MomentFormat::fp32}, {"bf16", MomentFormat::bf16}, {"int8", MomentFormat::int8}});
   return settings;
+}
+
+void read_warmup(const OptionReader& read, TrainOptions& options) {
+  std::optional<std::variant<int64_t, double>> warmup;
+  read("warmup", warmup);
+  if (!warmup) return;
+  const bool in_steps = warmup->index() == 0;
+  options.optimizer.warmup_steps = in_steps ? std::get<int64_t>(*warmup) : 0;
+  options.warmup_share = in_steps ? 0 : std::get<double>(*warmup);
 }
 
 CheckpointOptions read_checkpoints(const OptionReader& read) {
@@ -115,6 +123,7 @@ TrainOptions read_train_options(const nb::dict& values) {
   read("base_name", options.lora.base_name);
 
   options.optimizer = read_optimizer(read);
+  read_warmup(read, options);
   read("precision", options.precision, {{"bf16", DType::bf16}, {"fp32", DType::f32}});
 
   read("memory", options.memory_bytes);

@@ -7,6 +7,7 @@
 #include "python_observer.h"
 #include "tiercel/engine/checkpoint/export.h"
 #include "tiercel/engine/merge.h"
+#include "tiercel/engine/run_files.h"
 #include "tiercel/engine/train.h"
 #include "tiercel/model/weights/adapter_config.h"
 
@@ -47,6 +48,7 @@ void bind_plan(nb::module_& module) {
       .def_ro("placement", &RunPlan::placement)
       .def_ro("paths", &RunPlan::paths)
       .def_ro("attention", &RunPlan::attention)
+      .def_ro("default_reasons", &RunPlan::default_reasons)
       .def_ro("run_write_bytes", &RunPlan::run_write_bytes)
       .def_ro("step_seconds", &RunPlan::step_seconds);
 }
@@ -107,6 +109,12 @@ void bind_training(nb::module_& module) {
     const TrainOptions options = read_train_options(values);
     const nb::gil_scoped_release without_gil;
     check_training(options, ranks);
+  });
+
+  module.def("check_training_data", [](const nb::dict& values, int ranks) {
+    const TrainOptions options = read_train_options(values);
+    const nb::gil_scoped_release without_gil;
+    check_training_data(options, ranks);
   });
 
   module.def(

@@ -17,6 +17,7 @@ MODELS = ("distilbert/distilgpt2", "openai-community/gpt2")
 LOSSES: dict[str, dict[str, int]] = {"plain": {}, "goldfish": {"goldfish": 4}}
 CONTROL = 0
 TRAINING = {"batch_size": 4, "lr": 2e-4, "warmup": 4, "schedule": "linear", "save_every": 0}
+TRAINING |= {"epochs": 1}
 # Nothing here is timed, and so the study need not have the machine to itself.
 THREADS = 1
 

@@ -22,6 +22,7 @@ def held_out_losses(bench: Bench) -> list[Table]:
     outs = [bench.folder / name for name in FORMATS]
     for out in outs:
         options = {"steps": steps, "batch_size": 1, "seq_len": ROW_LENGTH, "moments": out.name}
+        options |= {"lr": 5e-5}
         say(process.output_of(train_command(MODEL, training, out, **options)).strip())
     sizes = {"rows": held_out_rows, "row_length": ROW_LENGTH}
     (answer,) = call(bench.folder, "held_out", models=[MODEL, *outs], data=held_out, **sizes)

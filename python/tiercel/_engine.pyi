@@ -295,6 +295,7 @@ class RunPlan:
     placement: list[StatePlacement]
     paths: list[PlannedPath]
     attention: str
+    default_reasons: list[str]
     run_write_bytes: int
     step_seconds: float
 
@@ -343,4 +344,5 @@ class StoredRun:
 
 def find_stored_run(options: dict[str, object], /) -> StoredRun | None: ...
 def check_training(options: dict[str, object], ranks: int, /) -> None: ...
+def check_training_data(options: dict[str, object], ranks: int, /) -> None: ...
 def train(options: dict[str, object], observer: _TrainingObserver, job: object = None) -> None: ...

@@ -33,6 +33,7 @@ def evaluate(model: str | os.PathLike[str], data: dataset.Names, **options: obje
             values = chosen.for_engine(model=source.folder, adapter=source.adapter)
             _engine.check_evaluation(values, ranks)
             with dataset.token_file(sources, source, chosen, budget, reporter) as tokens:
+                _engine.check_evaluation(values | {"tokens": tokens.path}, ranks)
                 source.fetch_weights()
                 yield Inputs(source.folder, tokens.path, source.adapter)
 

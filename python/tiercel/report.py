@@ -131,6 +131,10 @@ def describe_plan(plan: RunPlan) -> str:
         f"{processors}",
         f"         {describe_batching(plan.micro_batch, plan.group, plan.groups)}, "
         f"{plan.recomputed_layers} of {plan.layers} layers recomputed",
+        *(
+            f"{'' if index else 'Chosen':<9}{line}"
+            for index, line in enumerate(plan.default_reasons)
+        ),
         f"Memory   at most {format_bytes(plan.peak_memory_bytes)} of a budget of "
         f"{format_bytes(plan.memory_budget_bytes)}",
         f"Device   {plan.device}",

@@ -99,6 +99,7 @@ def prepare(
         if tokens.notes.vocabulary:
             model_files = with_tokenizer_as_used(model_files, source, budget)
         inputs = Inputs(source.folder, tokens.path, source.adapter, model_files, eval_tokens)
+        _engine.check_training_data(options.for_engine(**vars(inputs)), ranks)
         if options.canaries:
             inputs = cleanup.enter_context(
                 canaries.planted(inputs, source, options, budget, reporter)

@@ -108,7 +108,7 @@ def test_a_held_out_share_is_not_trained_on_and_can_be_evaluated_again(tmp_path)
     case = Case.make(tmp_path, "llama")
     chosen = {"holdout": 0.25, "seed": 5, "seq_len": 37, "precision": "fp32"}
     out = tmp_path / "out"
-    trained = tiercel.train(case.model, case.data, out=out, lr=3e-3, **chosen)
+    trained = tiercel.train(case.model, case.data, out=out, lr=3e-3, epochs=1, **chosen)
     again = tiercel.eval(out, case.data, **chosen)
     assert again.loss == pytest.approx(trained.eval_loss, rel=1e-6)
     assert (again.tokens, sum(line["tokens"] for line in read_metrics(out))) == (8 * 37, 24 * 37)

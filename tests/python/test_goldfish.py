@@ -17,7 +17,7 @@ from tiny import make_tokenizer, write_model, write_records
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/checkpoint-v1"
 # One step takes all the data.
-ONE_STEP = OPTIONS | {"steps": None, "batch_size": 32, "threads": 1}
+ONE_STEP = OPTIONS | {"steps": None, "epochs": 1, "batch_size": 32, "threads": 1}
 
 
 @pytest.fixture(scope="module")

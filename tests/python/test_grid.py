@@ -67,7 +67,7 @@ def list_runs():
     runs["1x1x2x2-ranks-without-targets"] = (
         (1, 1, 2, 2),
         "qwen2",
-        {"batch_size": 7, "steps": None},
+        {"batch_size": 7, "steps": None, "epochs": 1},
     )
     runs["2x2x1x1-from-scratch"] = ((2, 2, 1, 1), "gpt2", {"from_scratch": True})
     runs["2x1x2x1-shuffled"] = ((2, 1, 2, 1), "llama", {"no_shuffle": False, "seed": 3})

@@ -86,7 +86,7 @@ def test_targets_pick_the_modules_that_peft_picks(tmp_path, family, targets):
     theirs = make_adapter(tmp_path / "peft", case.model, target_modules=targets.split(","))
     assert load_file(out / WEIGHTS).keys() == load_file(theirs / WEIGHTS).keys()
     assert load_adapter(out).peft_config["default"].lora_alpha == 2.5
-    assert read_metrics(out)[0]["lr"] == 2e-4
+    assert read_metrics(out)[0]["lr"] == 5e-4
 
 
 def test_offloading_changes_no_bit(tmp_path, llama, monkeypatch):

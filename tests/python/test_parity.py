@@ -148,7 +148,7 @@ def test_records_and_rows_without_a_target_do_not_count(tmp_path, capfd):
     model = make_model(tmp_path / "model", FAMILIES["gpt2"])
     case = Case(model, write_records(tmp_path / "data.jsonl", documents), documents)
     # One epoch leaves two of the step's four micro-batches empty.
-    run = train(case, tmp_path / "out", steps=None, micro_batch=1)
+    run = train(case, tmp_path / "out", steps=None, epochs=1, micro_batch=1)
     assert_agree(run, train_reference(model, [documents], OPTIONS))
     assert "3 of 5 records" in capfd.readouterr().err
 

@@ -60,7 +60,8 @@ def test_train_saves_the_plan_that_plan_shows_and_repeats_its_choices(capsys):
     model = write_config(4, 256)
     rows = ({"input_ids": [(row * i) % 1000 for i in range(128)]} for row in range(1, 7))
     Path("data.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    options = {"from_scratch": True, "seq_len": 128, "batch_size": 2, "threads": 1, "ranks": 2}
+    options = {"from_scratch": True, "seq_len": 128, "batch_size": 2, "epochs": 1}
+    options |= {"threads": 1, "ranks": 2}
     shown = tiercel.plan(model, "data.jsonl", **options)
     assert sorted(os.listdir()) == ["data.jsonl", "model"]
     assert shown["steps"] == 3

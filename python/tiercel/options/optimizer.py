@@ -1,5 +1,6 @@
 """AdamW and its learning rate."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 from tiercel.options.base import OptionSet, choice, option
@@ -8,13 +9,27 @@ from tiercel.values import real_number, several, whole_number
 OPTIMIZER = "AdamW"
 
 
+def steps_or_share(value: object) -> int | float:
+    with suppress(ValueError):
+        return whole_number(value)
+    with suppress(ValueError):
+        if 0 <= (share := real_number(value)) < 1:
+            return share
+    raise ValueError("a whole number of steps, or a share of the run such as 0.03")
+
+
 @dataclass(frozen=True, kw_only=True)
 class OptimizerOptions(OptionSet):
     lr: float | None = option(
-        OPTIMIZER, real_number, "RATE", "peak learning rate (5e-5; LoRA 2e-4; from scratch 6e-4)"
+        OPTIMIZER, real_number, "RATE", "peak learning rate (from the model's size)"
     )
     min_lr: float | None = option(OPTIMIZER, real_number, "RATE", "where the schedule ends (0)")
-    warmup: int | None = option(OPTIMIZER, whole_number, "N", "steps of rising rate (0)")
+    warmup: int | float | None = option(
+        OPTIMIZER,
+        steps_or_share,
+        "N",
+        "steps of rising rate, or a share as 0.03 (0.05; 0 with --lr)",
+    )
     schedule: str | None = choice(OPTIMIZER, "cosine|linear|constant", "of the rate (cosine)")
     weight_decay: float | None = option(OPTIMIZER, real_number, "W", "not on biases or norms (0)")
     clip: float | None = option(OPTIMIZER, real_number, "NORM", "of the gradient; 0 is off (1)")

@@ -16,11 +16,11 @@ class RunOptions(OptionSet):
     overwrite: bool | None = option(RUN, flag, "", "replace a model that DIR already holds")
     from_scratch: bool | None = option(RUN, flag, "", "start from random weights")
     steps: int | None = option(RUN, whole_number, "N", "optimizer steps; the data repeats")
-    epochs: float | None = option(RUN, real_number, "E", "passes over the data (1)")
-    seq_len: int | None = option(
-        RUN, whole_number, "L", "tokens in a row (1024, or what the chats need)"
+    epochs: float | None = option(RUN, real_number, "E", "passes over the data (from its size)")
+    seq_len: int | None = option(RUN, whole_number, "L", "tokens in a row (from the data)")
+    batch_size: int | None = option(
+        RUN, whole_number, "B", "rows in a step, over all ranks (from the data)"
     )
-    batch_size: int | None = option(RUN, whole_number, "B", "rows in a step, over all ranks (8)")
     seed: int | None = option(RUN, values.seed, "N", "for shuffling and random weights (0)")
     no_shuffle: bool | None = option(RUN, flag, "", "keep the order of the data")
     precision: str | None = choice(RUN, "bf16|fp32", "arithmetic; master weights are fp32 (bf16)")

@@ -49,6 +49,7 @@ def facts(plan: Plan) -> list[tuple[str, str]]:
             f"tokens: {tokens_per_second:,.0f} tokens/s, {format_flops(plan['flops_per_second'])}",
         ),
         ("Run", f"{format_time(plan['run_seconds'])} for {counted(plan['steps'], 'step')}"),
+        *(("" if index else "Chosen", line) for index, line in enumerate(plan["default_reasons"])),
         ("Bottleneck", _bottleneck(plan)),
         *(("" if index else "Recipe", line) for index, line in enumerate(_recipe(plan))),
         ("Memory", _memory(plan)),

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "tiercel/core/hash.h"
+#include "tiercel/data/data_size.h"
 #include "tiercel/data/packed_part.h"
 #include "tiercel/data/permutation.h"
 #include "tiercel/engine/settings.h"
@@ -78,7 +79,7 @@ class CanaryCopies {
   void catch_up(int64_t done, int64_t total, TokenFileWriter& writer) {
     for (const int64_t count = std::ssize(owners_); written_ * total < done * count; ++written_) {
       writer.append(spelled_[owners_[permuted(written_, count, key_)]]);
-      writer.end_document();
+      writer.end_document({.file = kPlantedFile});
     }
   }
 

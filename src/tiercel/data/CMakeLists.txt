@@ -1,5 +1,6 @@
 target_sources(tiercel PRIVATE
   batches.cpp
+  data_size.cpp
   goldfish.cpp
   packed_part.cpp
   packing.cpp
@@ -7,4 +8,5 @@ target_sources(tiercel PRIVATE
   selection.cpp
   token_file.cpp
   token_file_writer.cpp
+  truncation.cpp
 )

@@ -9,14 +9,13 @@
 #include "tiercel/core/hash.h"
 #include "tiercel/data/packed_part.h"
 #include "tiercel/data/permutation.h"
+#include "tiercel/data/truncation.h"
 
 namespace tiercel {
 namespace {
 
 constexpr double kMostRows = 0x1p53;
 constexpr int64_t kUsualRowLength = 1024;
-/// cuDNN takes no other rows.
-constexpr int64_t kRowLengthMultiple = 128;
 constexpr double kRepeatsWorthAWarning = 4;
 
 /// How many of the first `places` go to something that has `share` of every `total`, evenly.
@@ -81,20 +80,8 @@ class PackedBatches final : public Batches {
   uint64_t fingerprint() const override { return packed_.file.header().fingerprint; }
 
  private:
-  std::string describe_truncation() const {
-    const DataCounts& counts = packed_.counts;
-    return fmt::format(
-        "rows of {} tokens truncate {} of {} records, which loses {} of {} target tokens",
-        options_.row_length, counts.truncated, counts.records, counts.lost_targets,
-        counts.targets + counts.lost_targets);
-  }
-
   void refuse_losses() const {
-    if (packed_.loses_many_targets() && (!options_.allow_truncation || epoch_rows_ == 0)) {
-      throw UserError("{}. Give --seq-len {} if the model allows it, shorten the records{}.",
-                      describe_truncation(), packed_.file.header().longest_whole,
-                      epoch_rows_ > 0 ? ", or accept the loss with --allow-truncation" : "");
-    }
+    check_truncation(packed_, options_);
     if (packed_.counts.emptied_rows > 0 &&
         std::find(packed_.epoch_rows.begin(), packed_.epoch_rows.end(), 0) !=
             packed_.epoch_rows.end()) {
@@ -122,7 +109,7 @@ class PackedBatches final : public Batches {
 
   void report(const Warn& warn) const {
     const DataCounts& counts = packed_.counts;
-    if (counts.truncated > 0) warn(describe_truncation() + ".");
+    if (counts.truncated > 0) warn(describe_truncation(counts, options_.row_length) + ".");
     if (counts.dropped > 0) {
       warn(fmt::format("skipped {} of {} records, which have no target token{}.", counts.dropped,
                        counts.records, counts.truncated > 0 ? " within a row" : ""));

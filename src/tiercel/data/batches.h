@@ -12,6 +12,9 @@
 
 namespace tiercel {
 
+/// cuDNN takes no other rows.
+inline constexpr int64_t kRowLengthMultiple = 128;
+
 enum class Side : uint8_t { training, held_out };
 
 struct BatchOptions {
@@ -31,6 +34,8 @@ struct BatchOptions {
   bool mix = true;  ///< Repeats parts of the file until their rows follow their weights.
   bool allow_truncation = false;     ///< Even if that loses many targets.
   std::optional<Goldfish> goldfish;  ///< A row in which it drops every target is left out.
+  /// The user gave no row length, and so has agreed to no truncation at all.
+  bool length_is_default = false;
 };
 
 /// The options that give each record of `side` once, in order and with all its targets, as for
@@ -70,7 +75,7 @@ class Batches {
 };
 
 /// Packs a token file's documents into rows. Throws a UserError if it is damaged, has no target,
-/// or loses many to truncation.
+/// or loses more to truncation than the user has agreed to.
 std::unique_ptr<Batches> open_batches(const std::filesystem::path& token_file,
                                       const BatchOptions& options, const Warn& warn);
 

@@ -16,7 +16,6 @@ constexpr double kGroupRows = 64;
 constexpr double kFewestGroupRuns = 128;
 constexpr double kMostGroupRuns = 1024;
 constexpr double kMostEpochRows = 0x1p46;
-constexpr double kLostShareWithoutAsking = 0.05;
 
 }  // namespace
 
@@ -127,6 +126,11 @@ void PackedPart::count(const Document& document, DataCounts& counts) const {
     ++counts.truncated;
     counts.lost_targets += document.targets - targets;
   }
+  if (targets < document.targets &&
+      (!counts.first_cut || document.tokens.begin < counts.first_cut->tokens.begin)) {
+    counts.first_cut = document;
+    counts.first_cut_targets = document.targets - targets;
+  }
   // The packing's count takes every token but the first for a target.
   if (!kept.empty()) counts.targets -= kept.size() - 1 - targets;
 }
@@ -179,10 +183,6 @@ PackedFile::PackedFile(const std::filesystem::path& path, const BatchOptions& op
     if (rows > kMostEpochRows) throw UserError("the weights of --mix are too far apart.");
     epoch_rows.push_back(parts[part].rows() > 0 ? std::llround(rows) : 0);
   }
-}
-
-bool PackedFile::loses_many_targets() const {
-  return counts.lost_targets > kLostShareWithoutAsking * (counts.targets + counts.lost_targets);
 }
 
 }  // namespace tiercel

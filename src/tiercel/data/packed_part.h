@@ -28,6 +28,9 @@ struct DataCounts {
   int64_t emptied_rows = 0;      ///< Not among `rows`, since goldfish drops all their targets.
   /// Entry i counts the records of more than 2^(i-1) tokens and at most 2^i.
   std::array<int64_t, 64> lengths{};
+  /// The first in the file that loses targets, and how many.
+  std::optional<Document> first_cut;
+  int64_t first_cut_targets = 0;
 };
 
 /// The rows of one part of a token file. Documents are packed a group at a time, and only each
@@ -67,9 +70,6 @@ class PackedPart {
 /// Every part of a token file, or all of it as one part where the options do not mix.
 struct PackedFile {
   PackedFile(const std::filesystem::path& path, const BatchOptions& options);
-
-  /// Whether truncation loses more than the user would expect without being asked.
-  bool loses_many_targets() const;
 
   TokenFile file;
   DataCounts counts;

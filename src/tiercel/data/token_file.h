@@ -41,7 +41,7 @@ class TokenFile {
   const TokenFileHeader& header() const { return header_; }
   int64_t records() const;
   const std::vector<PartEntry>& parts() const { return parts_; }
-  /// What the writer left for people and for the front end. The engine does not read it.
+  /// What the writer left for people and for the front end. No result depends on it.
   std::string notes() const;
 
   /// Appends these documents to `documents`.

@@ -21,6 +21,7 @@ target_sources(
           model_source.cpp
           rank_trainer.cpp
           row_scorer.cpp
+          run_defaults.cpp
           run_files.cpp
           run_report.cpp
           same_job.cpp

@@ -77,7 +77,7 @@ InferenceRun::InferenceRun(const TrainOptions& options, const InferenceSite& sit
 void InferenceRun::open_files() {
   const Warn warn_once =
       job_.rank() == 0 ? warnings_.sink() : [](const std::string& /*message*/) {};
-  settings_ = resolve_settings(options_, job_.ranks());
+  settings_ = resolve_scoring_settings(options_, job_.ranks());
   // Merged into bf16 weights, much of what an adapter has learned would be rounded away.
   if (!options_.adapter.empty()) {
     settings_.model.lora = StoredAdapter(options_.adapter, settings_.model).config().lora;

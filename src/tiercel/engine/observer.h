@@ -52,6 +52,11 @@ struct RunPlan {
   uint64_t seed = 0;
   double holdout = 0;
   std::string attention;  ///< Which kernel runs it on a GPU, and why. Empty on the CPU.
+  double epochs = 0;      ///< 0 if the run was given its steps.
+  double lr = 0;
+  int64_t warmup = 0;
+  std::vector<std::string> defaults;         ///< The options, such as "seq_len", that were chosen.
+  std::vector<std::string> default_reasons;  ///< What was chosen for what, in words.
 };
 
 struct PathTraffic {

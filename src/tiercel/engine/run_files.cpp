@@ -20,6 +20,13 @@ void check_output(const TrainOptions& options) {
   }
 }
 
+void check_training_data(const TrainOptions& options, int ranks) {
+  const Settings settings = resolve_settings(options, ranks);
+  const Warn ignore = [](const std::string& /*message*/) {};
+  open_batches(options.tokens, settings.batches, ignore);
+  open_held_out(options, settings, *make_single_process(), ignore);
+}
+
 RunFiles::RunFiles(const TrainOptions& options, Communicator& job, WarningQueue& warnings) {
   const bool first = job.rank() == 0;
   const Warn warn_once = first ? warnings.sink() : [](const std::string& /*message*/) {};

@@ -37,4 +37,7 @@ struct RunFiles {
 /// Throws a UserError if the output folder is a file, or has a model that is not to be replaced.
 void check_output(const TrainOptions& options);
 
+/// Throws the UserError that `train` would for the token files. It needs no weights.
+void check_training_data(const TrainOptions& options, int ranks);
+
 }  // namespace tiercel

@@ -1,5 +1,7 @@
 #include "tiercel/engine/run_report.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 
 #include "tiercel/comm/agreement.h"
@@ -9,6 +11,37 @@
 
 namespace tiercel {
 namespace {
+
+/// "1 step", "2 steps".
+std::string with_noun(int64_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", fmt::group_digits(count), noun, count == 1 ? "" : "s");
+}
+
+void report_defaults(const Settings& settings, RunPlan& report) {
+  const ChosenDefaults& chosen = settings.chosen;
+  std::vector<std::string> choices;
+  const auto add = [&](bool is_chosen, const char* option, std::string words) {
+    if (!is_chosen) return;
+    report.defaults.emplace_back(option);
+    choices.push_back(std::move(words));
+  };
+  const auto explain = [&](const std::string& reason) {
+    if (choices.empty()) return;
+    report.default_reasons.push_back(fmt::format("for {}: {}", reason, fmt::join(choices, " ")));
+    choices.clear();
+  };
+  if (chosen.data) {
+    add(chosen.row_length, "seq_len", fmt::format("--seq-len {}", report.seq_len));
+    add(chosen.batch_rows, "batch_size", fmt::format("--batch-size {}", report.batch_size));
+    add(chosen.epochs, "epochs", fmt::format("--epochs {}", report.epochs));
+    explain(fmt::format("{} with {}", with_noun(chosen.data->records, "record"),
+                        with_noun(chosen.data->targets, "target token")));
+  }
+  add(chosen.rate, "lr", fmt::format("--lr {}", report.lr));
+  add(chosen.warmup, "warmup", fmt::format("--warmup {}", report.warmup));
+  explain(fmt::format("{}{} and {}", report.adapter_parameters > 0 ? "LoRA on " : "",
+                      with_noun(report.parameters, "parameter"), with_noun(report.steps, "step")));
+}
 
 struct RankPlan {
   Footprint device;
@@ -29,24 +62,29 @@ RunPlan report_ranks(Communicator& job, const Settings& settings, const Budgeted
   const std::vector<RankPlan> ranks = from_all_ranks(
       job, RankPlan{schedules.device, schedules.host,
                     std::max(schedules.arenas.host_bytes, planned.probe_bytes), written});
-  RunPlan report{.family = settings.model.family,
-                 .parameters = parameter_count(settings.model),
-                 .adapter_parameters = adapter_parameter_count(settings.model),
-                 .steps = steps,
-                 .seq_len = settings.batches.row_length,
-                 .batch_size = settings.batches.batch_rows,
-                 .micro_batch = plan.recipe.micro_batch_rows,
-                 .group = plan.recipe.group,
-                 .groups = schedules.step.program().groups(),
-                 .grid = settings.grid,
-                 .layers = std::ssize(settings.model.layers),
-                 .recomputed_layers = plan.recipe.recomputed_layers,
-                 .memory_budget_bytes = budget.host_bytes,
-                 .peak_memory_bytes = budget.host_fixed_bytes,
-                 .device_arena_bytes = schedules.arenas.device_bytes,
-                 .step_seconds = plan.step_seconds,
-                 .seed = settings.batches.seed,
-                 .holdout = settings.batches.holdout};
+  RunPlan report{
+      .family = settings.model.family,
+      .parameters = parameter_count(settings.model),
+      .adapter_parameters = adapter_parameter_count(settings.model),
+      .steps = steps,
+      .seq_len = settings.batches.row_length,
+      .batch_size = settings.batches.batch_rows,
+      .micro_batch = plan.recipe.micro_batch_rows,
+      .group = plan.recipe.group,
+      .groups = schedules.step.program().groups(),
+      .grid = settings.grid,
+      .layers = std::ssize(settings.model.layers),
+      .recomputed_layers = plan.recipe.recomputed_layers,
+      .memory_budget_bytes = budget.host_bytes,
+      .peak_memory_bytes = budget.host_fixed_bytes,
+      .device_arena_bytes = schedules.arenas.device_bytes,
+      .step_seconds = plan.step_seconds,
+      .seed = settings.batches.seed,
+      .holdout = settings.batches.holdout,
+      .epochs = settings.batches.steps || !settings.chosen.data ? 0 : settings.batches.epochs,
+      .lr = settings.optimizer.learning_rate.value_or(0),
+      .warmup = settings.optimizer.warmup_steps};
+  report_defaults(settings, report);
   for (const int rank : job.host_ranks()) report.peak_memory_bytes += ranks[rank].arena_bytes;
   for (size_t kind = 0; kind < kKindNames.size(); ++kind) {
     StatePlacement& placement = report.placement.emplace_back(StatePlacement{kKindNames[kind]});

@@ -6,15 +6,13 @@
 #include <cmath>
 
 #include "tiercel/engine/model_source.h"
+#include "tiercel/engine/run_defaults.h"
 #include "tiercel/model/layers/decoder.h"
 
 namespace tiercel {
 namespace {
 
-constexpr int64_t kDefaultBatchRows = 8;
-constexpr double kFineTuningRate = 5e-5;
-constexpr double kAdapterRate = 2e-4;
-constexpr double kPreTrainingRate = 6e-4;
+constexpr int64_t kUsualBatchRows = 8;
 constexpr int64_t kMostSteps = 1'000'000'000;
 constexpr int64_t kMostBatchRows = 1 << 20;
 constexpr int kMostThreads = 1024;
@@ -34,19 +32,18 @@ void require_not_negative(const char* option, double value) {
   require(std::isfinite(value) && value >= 0, option, value, "0 or more");
 }
 
-double default_rate(const TrainOptions& options) {
-  if (options.lora.rank) return kAdapterRate;
-  return options.from_scratch ? kPreTrainingRate : kFineTuningRate;
-}
-
-OptimizerSettings resolve_optimizer(const TrainOptions& options) {
+OptimizerSettings resolve_optimizer(const TrainOptions& options, const ModelConfig& model) {
   OptimizerSettings settings = options.optimizer;
-  const double rate = settings.learning_rate.value_or(default_rate(options));
+  require_not_negative("--min-lr", settings.min_learning_rate);
+  const double rate = settings.learning_rate.value_or(
+      std::max(default_rate(options, model), settings.min_learning_rate));
   settings.learning_rate = rate;
   require_not_negative("--lr", rate);
-  require(settings.min_learning_rate >= 0 && settings.min_learning_rate <= rate, "--min-lr",
-          settings.min_learning_rate, fmt::format("from 0 to --lr, which is {}", rate));
+  require(settings.min_learning_rate <= rate, "--min-lr", settings.min_learning_rate,
+          fmt::format("from 0 to --lr, which is {}", rate));
   require(settings.warmup_steps >= 0, "--warmup", settings.warmup_steps, "0 or more");
+  const double share = options.warmup_share.value_or(0);
+  require(share >= 0 && share < 1, "--warmup", share, "whole steps, or a share below 1");
   require_not_negative("--weight-decay", settings.weight_decay);
   require_not_negative("--clip", settings.clip);
   for (const double beta : {settings.beta1, settings.beta2}) {
@@ -71,11 +68,13 @@ BatchOptions resolve_batches(const TrainOptions& options, const ModelConfig& mod
   require_count("--eval-every", options.eval_every, kMostSteps);
   require_count("--batch-size", options.batch_size, kMostBatchRows);
   const int64_t row_length =
-      options.seq_len ? *options.seq_len : default_row_length(options.tokens, model.max_positions);
+      options.seq_len ? *options.seq_len
+                      : std::max(default_row_length(options.tokens, model.max_positions),
+                                 default_row_length(options.eval_tokens, model.max_positions));
   require(row_length >= 2 && row_length <= model.max_positions, "--seq-len", row_length,
           fmt::format("from 2 to this model's limit of {}", model.max_positions));
   return {.row_length = row_length,
-          .batch_rows = options.batch_size.value_or(std::max<int64_t>(kDefaultBatchRows, ranks)),
+          .batch_rows = options.batch_size.value_or(std::max<int64_t>(kUsualBatchRows, ranks)),
           .vocabulary = model.vocabulary,
           .steps = options.steps,
           .epochs = epochs,
@@ -83,7 +82,8 @@ BatchOptions resolve_batches(const TrainOptions& options, const ModelConfig& mod
           .seed = options.seed,
           .holdout = holdout,
           .allow_truncation = options.allow_truncation,
-          .goldfish = resolve_goldfish(options.goldfish, options.goldfish_context)};
+          .goldfish = resolve_goldfish(options.goldfish, options.goldfish_context),
+          .length_is_default = !options.seq_len};
 }
 
 int largest_divisor(int number, int64_t limit) {
@@ -125,22 +125,76 @@ void check_grid(const GridShape& shape, const ModelConfig& model, int64_t batch_
   }
 }
 
-}  // namespace
-
-Settings resolve_settings(const TrainOptions& options, int ranks) {
+/// All but the grid, and what follows from the amount of data.
+Settings checked_settings(const TrainOptions& options, int ranks) {
   require_count("--threads", options.threads, kMostThreads);
   require_count("--micro-batch", options.micro_batch, kMostBatchRows);
   require_count("--group", options.group, kMostBatchRows);
-  Settings settings{.model = resolve_model(options),
-                    .precision = options.precision,
-                    .optimizer = resolve_optimizer(options)};
+  Settings settings{.model = resolve_model(options), .precision = options.precision};
+  settings.optimizer = resolve_optimizer(options, settings.model);
+  settings.chosen.rate = !options.optimizer.learning_rate;
   if (options.chunk_bytes) {
     settings.model.tile_values = ceil_div(*options.chunk_bytes, size_of(options.precision));
   }
   settings.batches = resolve_batches(options, settings.model, ranks);
+  return settings;
+}
+
+void follow_data(const TrainOptions& options, Settings& settings) {
+  BatchOptions& batches = settings.batches;
+  ChosenDefaults& chosen = settings.chosen;
+  DataSize& data = chosen.data.emplace(measure_data(options.tokens, batches));
+  chosen.row_length = !options.seq_len;
+  chosen.batch_rows = !options.batch_size;
+  chosen.epochs = !options.epochs && !options.steps;
+  // A given number of rows means rows of the usual length.
+  if (chosen.row_length && chosen.batch_rows) {
+    if (!options.eval_tokens.empty()) {
+      const DataSize held_out =
+          measure_data(options.eval_tokens, {.row_length = batches.row_length});
+      data.longest = std::max(data.longest, held_out.longest);
+    }
+    batches.row_length = fitted_row_length(data, batches.row_length);
+  }
+  if (chosen.batch_rows) batches.batch_rows = default_batch_rows(data, batches.row_length);
+  if (chosen.epochs) {
+    batches.epochs =
+        static_cast<double>(default_epochs(data, batches.row_length, batches.batch_rows));
+  }
+}
+
+void resolve_warmup(const TrainOptions& options, Settings& settings) {
+  int64_t& warmup = settings.optimizer.warmup_steps;
+  if (warmup > 0 || (options.tokens.empty() && !options.steps)) return;
+  // A rate that the user gives applies from the first step, as it does in other trainers.
+  settings.chosen.warmup = settings.chosen.rate && !options.warmup_share;
+  const double share = options.warmup_share.value_or(0);
+  if (!settings.chosen.warmup && share == 0) return;
+  const int64_t steps =
+      options.steps ? *options.steps : open_batches(options.tokens, settings.batches, {})->steps();
+  warmup = settings.chosen.warmup ? default_warmup_steps(steps)
+                                  : std::llround(std::ceil(share * static_cast<double>(steps)));
+}
+
+void resolve_grid(const TrainOptions& options, int ranks, Settings& settings) {
   const int64_t batch_rows = settings.batches.batch_rows;
   settings.grid = options.grid.value_or(default_grid(settings.model, batch_rows, ranks));
   check_grid(settings.grid, settings.model, batch_rows, ranks);
+}
+
+}  // namespace
+
+Settings resolve_settings(const TrainOptions& options, int ranks) {
+  Settings settings = checked_settings(options, ranks);
+  if (!options.tokens.empty()) follow_data(options, settings);
+  resolve_warmup(options, settings);
+  resolve_grid(options, ranks, settings);
+  return settings;
+}
+
+Settings resolve_scoring_settings(const TrainOptions& options, int ranks) {
+  Settings settings = checked_settings(options, ranks);
+  resolve_grid(options, ranks, settings);
   return settings;
 }
 

@@ -25,7 +25,7 @@ struct LoraOptions {
   std::filesystem::path base_name;   ///< What the adapter calls its base, if not `model`.
 };
 
-/// One training run. Whatever is unset is chosen from the model and the machine.
+/// One training run. Whatever is unset is chosen from the data, the model and the machine.
 struct TrainOptions {
   std::filesystem::path model;   ///< A Hugging Face folder.
   std::filesystem::path tokens;  ///< A token file.
@@ -74,6 +74,9 @@ struct TrainOptions {
 
   std::optional<int64_t> goldfish;  ///< One in so many targets is left out of the training loss.
   std::optional<int64_t> goldfish_context;
+
+  /// Of the run's steps, where `optimizer.warmup_steps` is 0. A share of 0 asks for no warm-up.
+  std::optional<double> warmup_share;
 };
 
 }  // namespace tiercel

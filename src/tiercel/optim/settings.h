@@ -10,7 +10,7 @@ namespace tiercel {
 enum class LearningRateSchedule : uint8_t { cosine, linear, constant };
 
 struct OptimizerSettings {
-  /// The peak rate. Unset, it is 5e-5 for fine-tuning and 6e-4 from scratch.
+  /// The peak rate. Unset, it follows from the model, and comes with a warm-up.
   std::optional<double> learning_rate;
   double min_learning_rate = 0;
   int64_t warmup_steps = 0;

@@ -145,7 +145,7 @@ void take_optimizer(OptionTaker& take, TrainOptions& options) {
   OptimizerSettings& own = options.optimizer;
   take("--lr", own.learning_rate);
   take("--min-lr", own.min_learning_rate, unset.min_learning_rate);
-  take("--warmup", own.warmup_steps, unset.warmup_steps);
+  if (!options.warmup_share) take("--warmup", own.warmup_steps, unset.warmup_steps);
   take.choice("--schedule", own.schedule, unset.schedule,
               {{"cosine", LearningRateSchedule::cosine},
                {"linear", LearningRateSchedule::linear},
