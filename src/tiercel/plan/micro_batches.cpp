@@ -71,10 +71,11 @@ class RealTokens {
   RowCuts cuts;
 
  private:
+  /// Whole units come off the end, so cuDNN takes a short row just if it has room for a full one.
   int64_t rounded(int64_t size, int64_t most) const {
-    if (!on_device_) return size;
+    if (!on_device_ || size == 0) return size;
     const int64_t unit = round_up(ceil_div(most, kSizesOnDevice), kDeviceTokenMultiple);
-    return std::min(round_up(size, unit), most);
+    return most - (most - size) / unit * unit;
   }
 
   void settle(int64_t target_count) {
