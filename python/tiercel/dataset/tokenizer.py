@@ -25,8 +25,10 @@ MARKER = re.compile(r"[<\[].+[>\]]")
 
 
 class ModelTokenizer:
-    def __init__(self, model: ModelSource, budget: Budget) -> None:
-        self.library = _load(model.tokenizer_folder, budget)
+    def __init__(
+        self, model: ModelSource, budget: Budget, working_bytes: int = WORKING_BYTES
+    ) -> None:
+        self.library = _load(model.tokenizer_folder, budget, working_bytes)
         self._own_size = self.library.get_vocab_size()
         self.settings = TokenizerSettings.of(model.tokenizer_folder)
         config = read_settings(model.folder / "config.json")
@@ -86,7 +88,7 @@ def find_tokenizer(model: ModelSource, budget: Budget) -> ModelTokenizer | None:
     return ModelTokenizer(model, budget) if has_one else None
 
 
-def _load(model: Path, budget: Budget) -> "Tokenizer":
+def _load(model: Path, budget: Budget, working_bytes: int) -> "Tokenizer":
     file = model / "tokenizer.json"
     if not file.is_file():
         raise UserError(
@@ -94,7 +96,7 @@ def _load(model: Path, budget: Budget) -> "Tokenizer":
             "give records of input_ids. From vocab.json and merges.txt or tokenizer.model, "
             "transformers writes one: AutoTokenizer.from_pretrained(DIR).save_pretrained(DIR)."
         )
-    budget.require(_loading_bytes(file) + WORKING_BYTES, "tokenizing the data")
+    budget.require(_loading_bytes(file) + working_bytes, "tokenizing the data")
     from tokenizers import Tokenizer
 
     try:

@@ -66,11 +66,11 @@ Fact fact_of_data(const CheckpointOptions& options, const Batches& batches) {
   if (!options.rereads_data) return fact;
   fact.on_resume = OnResume::by_request;
   fact.if_changed =
-      "That run did not record its --columns, --mix, --train-on, --template-arg or --eval-data. "
-      "It also began under other rules for reading records: reasoning and context are now kept, "
-      "forbidden answers and test splits are left out, and an answer may get an example of its "
-      "own. With --allow-changes it keeps its weights and moments, and goes on with the data as "
-      "it is read today.";
+      "That run did not record its --columns, --mix, --train-on, --template-arg or --eval-data, "
+      "and it began under other rules for reading records. It joined prompts and completions, as "
+      "--chat-template none does, and it read a folder's test files, as naming each file does. "
+      "Reasoning and context are now kept, and forbidden answers left out. With --allow-changes "
+      "the run keeps its weights and moments, and goes on with the data as it is read today.";
   return fact;
 }
 
