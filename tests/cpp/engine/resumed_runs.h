@@ -23,7 +23,9 @@ struct Listener : Observer {
   void planned(const RunPlan& given) override { plan = given; }
   void started(int64_t step) override { first_step = step; }
   void stepped(const StepMetrics& metrics) override { steps.push_back(metrics); }
-  int stop_request() override { return steps.back().step == stop_after ? SIGTERM : 0; }
+  int stop_request() override {
+    return !steps.empty() && steps.back().step == stop_after ? SIGTERM : 0;
+  }
   void ended(const RunEnd& given) override { end = given; }
 
   bool heard(std::string_view words) const { return said.find(words) != std::string::npos; }
