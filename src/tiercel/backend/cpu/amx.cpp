@@ -78,30 +78,31 @@ TIERCEL_BESIDE_TILES inline void store_row(const SquareRow& row, uint16_t* value
 template <typename Value>
 class SquareWriter {
  public:
-  explicit SquareWriter(const Output& output) : output_(output) {}
+  explicit SquareWriter(const Output* output) : output_(output) {}
 
   /// Where the square at this place is to be stored, once the one before has been written.
   TIERCEL_BESIDE_TILES float* accept(int64_t row, int64_t col) {
     write_rows(kSquare);
-    const Tensor& target = output_.target;
+    const Tensor& target = output_->target;
     next_row_ = 0;
     rows_ = std::min(kSquare, target.rows - row);
     mask_ = _bzhi_u32(~0U, static_cast<unsigned>(std::min(kSquare, target.cols - col)));
     target_ = target.row<Value>(row) + col;
-    if (output_.addend) addend_ = output_.addend.row<Value>(row) + col;
-    if (output_.bias) bias_ = output_.bias.row<float>(0) + col;
+    if (output_->addend) addend_ = output_->addend.row<Value>(row) + col;
+    if (output_->bias) bias_ = output_->bias.row<float>(0) + col;
     return sums_;
   }
 
   [[gnu::always_inline]] TIERCEL_BESIDE_TILES void write_rows(int64_t count) {
     const int64_t end = std::min(next_row_ + count, rows_);
+    if (end == next_row_) return;
     const __mmask32 mask = mask_;
-    const __m512 scale = _mm512_set1_ps(output_.scale);
+    const __m512 scale = _mm512_set1_ps(output_->scale);
     const SquareRow bias = bias_ != nullptr ? load_row(bias_, mask) : SquareRow{};
     const Value* const addend = addend_;
     Value* const target = target_;
-    const int64_t addend_stride = output_.addend.stride;
-    const int64_t target_stride = output_.target.stride;
+    const int64_t addend_stride = output_->addend.stride;
+    const int64_t target_stride = output_->target.stride;
     for (int64_t row = next_row_; row < end; ++row) {
       const float* sums = sums_ + row * kSquare;
       SquareRow values{_mm512_fmadd_ps(_mm512_load_ps(sums), scale, bias.low),
@@ -117,7 +118,7 @@ class SquareWriter {
 
  private:
   alignas(64) float sums_[kSquare * kSquare];
-  const Output& output_;
+  const Output* output_;
   Value* target_ = nullptr;
   const Value* addend_ = nullptr;
   const float* bias_ = nullptr;
@@ -155,9 +156,9 @@ template <bool kTall, typename Value>
         add_tile_product<3, 5, 7>();
       }
       fetcher.take_turn();
-      if (product.output.target) writer.write_rows(rows_each_turn);
+      if (product.output != nullptr) writer.write_rows(rows_each_turn);
     }
-    if (product.output.target) {
+    if (product.output != nullptr) {
       sums = writer.accept(row, col);
       stride = kSquare;
     }
@@ -193,7 +194,7 @@ ConfiguredTiles::~ConfiguredTiles() {
 }
 
 void multiply_on_tiles(const Product& product) {
-  if (product.output.target.dtype == DType::bf16) return multiply_into<uint16_t>(product);
+  if (product.output != nullptr && product.output->target.dtype == DType::bf16) return multiply_into<uint16_t>(product);
   multiply_into<float>(product);
 }
 

@@ -71,8 +71,8 @@ struct Product {
   int64_t depth_words = 0;  ///< A multiple of kBlockMultiple.
   bool accumulate = false;
   std::span<const Lines> upcoming;
-  /// If it has a target, the sums go there, and what `result` holds afterwards is unspecified.
-  Output output;
+  /// If there is one, the sums go there, and what `result` holds afterwards is unspecified.
+  const Output* output = nullptr;
 };
 
 /// Attention works on square tiles of this many keys and queries.

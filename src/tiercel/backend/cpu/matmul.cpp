@@ -45,6 +45,7 @@ class MatmulStep {
     kernels().pack(right_source(part_), operands_.transpose_b, right_packing(arithmetic), right);
     for (int64_t strip = 0; strip < strips_; ++strip) {
       const Upcoming upcoming = upcoming_after(strip);
+      const Output written = output(part_, strip);
       kernels().multiply({.arithmetic = arithmetic,
                           .left = left(strip),
                           .right = right,
@@ -53,7 +54,7 @@ class MatmulStep {
                           .depth_words = words_,
                           .accumulate = part_.depth.begin > 0,
                           .upcoming = upcoming.lines(),
-                          .output = output(part_, strip)});
+                          .output = written.target ? &written : nullptr});
     }
   }
 

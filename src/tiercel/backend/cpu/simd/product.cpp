@@ -109,7 +109,7 @@ HWY_NOINLINE void multiply_tile(const Product& product, int64_t first_row, int64
 }
 
 void write_output(const Product& product) {
-  const Output& output = product.output;
+  const Output& output = *product.output;
   const Block& sums = product.result;
   if (output.scale != 1) {
     for (int64_t index = 0; index < product.rows * sums.cols; index += kLanes) {
@@ -147,7 +147,7 @@ void multiply_as(const Product& product) {
   } else if (product.rows - row > 0) {
     multiply_strip<kArithmetic, 2>(product, row, fetcher);
   }
-  if (product.output.target) write_output(product);
+  if (product.output != nullptr) write_output(product);
 }
 
 void multiply(const Product& product) {

@@ -8,6 +8,7 @@
 
 #include <hwy/highway.h>
 
+#include <bit>
 #include <cstring>
 
 #include "tiercel/backend/cpu/kernels.h"
@@ -83,7 +84,8 @@ HWY_INLINE Words round_to_bf16(Floats values) {
 }
 
 /// One row of a real tensor. The test of its dtype is always predicted, and costs nothing beside
-/// the memory traffic, so kernels need no copy for each mix of dtypes.
+/// the memory traffic, so kernels need no copy for each mix of dtypes. Each access also fetches what
+/// a kernel that goes down the rows will need soon, since the CPU's own fetching stops at each page.
 class Row {
  public:
   /// The row of an absent tensor is absent.
@@ -92,23 +94,34 @@ class Row {
     if (!tensor) return;
     start_ =
         static_cast<std::byte*>(tensor.data) + (row * tensor.stride + first_col) * (bf16_ ? 2 : 4);
+    const int rows_ahead_log = std::bit_width(static_cast<uint64_t>(kValuesAhead)) - std::bit_width(static_cast<uint64_t>(tensor.cols));
+    ahead_ = rows_ahead_log < -2 ? kValuesAhead : tensor.stride << std::max(rows_ahead_log, 0);
   }
 
   HWY_INLINE explicit operator bool() const { return start_ != nullptr; }
 
   HWY_INLINE Floats load(int64_t index, int64_t count) const {
-    if (!bf16_) return load_lanes(static_cast<const float*>(start_) + index, count);
-    const Words halves = load_narrow(static_cast<const uint16_t*>(start_) + index, count);
-    return from_bits(hn::ShiftLeft<16>(halves));
+    if (!bf16_) return load_lanes(at<float>(index), count);
+    return from_bits(hn::ShiftLeft<16>(load_narrow(at<uint16_t>(index), count)));
   }
 
   HWY_INLINE void store(Floats values, int64_t index, int64_t count) const {
-    if (!bf16_) return store_lanes(values, static_cast<float*>(start_) + index, count);
-    store_narrow(round_to_bf16(values), static_cast<uint16_t*>(start_) + index, count);
+    if (!bf16_) return store_lanes(values, at<float>(index), count);
+    store_narrow(round_to_bf16(values), at<uint16_t>(index), count);
   }
 
  private:
+  static constexpr int64_t kValuesAhead = 1024;
+
+  template <typename Value>
+  HWY_INLINE Value* at(int64_t index) const {
+    Value* values = static_cast<Value*>(start_) + index;
+    __builtin_prefetch(values + ahead_, 0, 2);
+    return values;
+  }
+
   void* start_ = nullptr;
+  int64_t ahead_ = 0;
   bool bf16_;
 };
 
