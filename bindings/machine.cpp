@@ -33,8 +33,7 @@ void bind_machine(nb::module_& module) {
   nb::class_<CpuDescription>(module, "CpuDescription")
       .def_ro("model_name", &CpuDescription::model_name)
       .def_ro("instruction_set", &CpuDescription::instruction_set)
-      .def_ro("native_bf16", &CpuDescription::native_bf16)
-      .def_ro("onednn_version", &CpuDescription::onednn_version);
+      .def_ro("native_bf16", &CpuDescription::native_bf16);
 
   nb::class_<CudaStatus>(module, "CudaStatus")
       .def_ro("built", &CudaStatus::built)

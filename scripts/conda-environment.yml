@@ -12,7 +12,6 @@ dependencies:
   - liburing
   - ninja
   - nlohmann_json
-  - onednn=*=omp_* # Its other builds bring a second pool of threads.
   - openmpi # Leave it out on a cluster, whose own MPI knows its network.
   - pip
   - pkg-config

@@ -4,9 +4,11 @@
 // the one named, as one JSON object. OMP_NUM_THREADS sets the threads.
 
 #include <fmt/format.h>
+#include <omp.h>
 
 #include <algorithm>
 #include <cmath>
+#include <ctime>
 #include <oneapi/dnnl/dnnl.hpp>
 #include <random>
 #include <string>
@@ -55,9 +57,13 @@ double best_flops(int64_t side, memory::data_type dtype, memory::format_tag weig
   double best = 0;
   for (int attempt = 0; attempt < kTries; ++attempt) {
     const tiercel::Stopwatch stopwatch;
+    const std::clock_t start = std::clock();
     product.execute(stream, operands);
     stream.wait();
-    best = std::max(best, 2 * std::pow(side, 3) / stopwatch.seconds());
+    // One thread's own clock stands still while other programs have its core.
+    const double own_seconds = static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC;
+    const double seconds = omp_get_max_threads() == 1 ? own_seconds : stopwatch.seconds();
+    best = std::max(best, 2 * std::pow(side, 3) / seconds);
   }
   return best;
 }

@@ -145,7 +145,6 @@ class CpuDescription:
     model_name: str
     instruction_set: str
     native_bf16: bool
-    onednn_version: str
 
 class CudaStatus:
     built: bool

@@ -20,7 +20,6 @@ def doctor() -> dict[str, Any]:
             "cores": _engine.usable_cores(),
             "instruction_set": cpu.instruction_set,
             "native_bf16": cpu.native_bf16,
-            "onednn": cpu.onednn_version,
         },
         "available_memory_bytes": _engine.available_memory_bytes(),
         "io_uring": _usable_unless(_engine.io_uring_refusal()),
@@ -35,7 +34,7 @@ def describe(facts: dict[str, Any]) -> str:
     rows = {
         "Tiercel": facts["version"],
         "CPU": f"{cpu['model']}, {cpu['cores']} usable cores",
-        "Kernels": f"{cpu['instruction_set']}, bf16 {bf16}, oneDNN {cpu['onednn']}",
+        "Kernels": f"{cpu['instruction_set']}, bf16 {bf16}",
         "CUDA": _describe_cuda(facts["backends"]["cuda"]),
         **_describe_libraries(facts["backends"]["cuda"]),
         "Memory": f"{_engine.format_bytes(facts['available_memory_bytes'])} available",

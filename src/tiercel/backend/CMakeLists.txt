@@ -1,8 +1,5 @@
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(hwy 1.0 REQUIRED)
-# Debian's package configuration for oneDNN demands OpenCL's headers, which we never use.
-find_path(DNNL_INCLUDE_DIR oneapi/dnnl/dnnl.hpp REQUIRED)
-find_library(DNNL_LIBRARY dnnl REQUIRED)
 
 target_sources(
   tiercel
@@ -29,5 +26,4 @@ target_sources(
 # AdamW must give the same bits on every device, so the compiler may fuse nothing on its own.
 set_source_files_properties(cpu/simd/adamw.cpp TARGET_DIRECTORY tiercel
                             PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
-target_include_directories(tiercel SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
-target_link_libraries(tiercel PRIVATE OpenMP::OpenMP_CXX hwy::hwy ${DNNL_LIBRARY})
+target_link_libraries(tiercel PRIVATE OpenMP::OpenMP_CXX hwy::hwy)

@@ -5,6 +5,7 @@ if(NOT module_sources MATCHES "nccl/links.cpp")
   message(STATUS "The stand-in for CUDA needs NCCL's header, so its tests are left out.")
   return()
 endif()
+include(${PROJECT_SOURCE_DIR}/cmake/onednn.cmake)
 get_target_property(nvidia_headers tiercel_cuda INCLUDE_DIRECTORIES)
 
 add_library(

@@ -194,7 +194,8 @@ ConfiguredTiles::~ConfiguredTiles() {
 }
 
 void multiply_on_tiles(const Product& product) {
-  if (product.output != nullptr && product.output->target.dtype == DType::bf16) return multiply_into<uint16_t>(product);
+  if (product.output != nullptr && product.output->target.dtype == DType::bf16)
+    return multiply_into<uint16_t>(product);
   multiply_into<float>(product);
 }
 

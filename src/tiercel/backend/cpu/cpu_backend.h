@@ -22,7 +22,6 @@ struct CpuDescription {
   std::string model_name;
   std::string instruction_set;
   bool native_bf16 = false;
-  std::string onednn_version;
 };
 
 CpuDescription describe_cpu();

@@ -1,7 +1,5 @@
 #include "tiercel/backend/cpu/instruction_set.h"
 
-#include <oneapi/dnnl/dnnl.h>
-
 #include <algorithm>
 #include <cctype>
 #include <cstdlib>
@@ -114,11 +112,8 @@ const Kernels& kernels() {
 
 CpuDescription describe_cpu() {
   const cpu::InstructionSet& set = cpu::instruction_set();
-  const dnnl_version_t& version = *dnnl_version();
-  return {.model_name = cpu::read_model_name(),
-          .instruction_set = set.name,
-          .native_bf16 = set.bf16,
-          .onednn_version = fmt::format("{}.{}.{}", version.major, version.minor, version.patch)};
+  return {
+      .model_name = cpu::read_model_name(), .instruction_set = set.name, .native_bf16 = set.bf16};
 }
 
 }  // namespace tiercel

@@ -84,8 +84,9 @@ HWY_INLINE Words round_to_bf16(Floats values) {
 }
 
 /// One row of a real tensor. The test of its dtype is always predicted, and costs nothing beside
-/// the memory traffic, so kernels need no copy for each mix of dtypes. Each access also fetches what
-/// a kernel that goes down the rows will need soon, since the CPU's own fetching stops at each page.
+/// the memory traffic, so kernels need no copy for each mix of dtypes. Each access also fetches
+/// what a kernel that goes down the rows will need soon, since the CPU's own fetching stops at each
+/// page.
 class Row {
  public:
   /// The row of an absent tensor is absent.
@@ -94,7 +95,8 @@ class Row {
     if (!tensor) return;
     start_ =
         static_cast<std::byte*>(tensor.data) + (row * tensor.stride + first_col) * (bf16_ ? 2 : 4);
-    const int rows_ahead_log = std::bit_width(static_cast<uint64_t>(kValuesAhead)) - std::bit_width(static_cast<uint64_t>(tensor.cols));
+    const int rows_ahead_log = std::bit_width(static_cast<uint64_t>(kValuesAhead)) -
+                               std::bit_width(static_cast<uint64_t>(tensor.cols));
     ahead_ = rows_ahead_log < -2 ? kValuesAhead : tensor.stride << std::max(rows_ahead_log, 0);
   }
 
