@@ -47,6 +47,23 @@ def cut_text(blocks: Iterable[str], encode: Encode) -> Iterator[Piece]:
     yield Piece(text, start, repeated)
 
 
+class Seam(NamedTuple):
+    """A place where text is tokenized in two, as a prompt and what is generated after it are."""
+
+    at: int
+    anchor: str
+    """Stands before the second half, so that it is not tokenized as the start of a text."""
+
+
+def cut_at_seam(text: str, seam: Seam, encode: Encode) -> Iterator[Piece]:
+    for piece in cut_text([text[: seam.at]], encode):
+        yield piece._replace(is_last=False)
+    for piece in cut_text([seam.anchor + text[seam.at :]], encode):
+        repeated = piece.repeated_tokens if piece.start else len(encode(seam.anchor))
+        start = piece.start + seam.at - len(seam.anchor)
+        yield piece._replace(start=start, repeated_tokens=repeated)
+
+
 def _look_further(wanted: int) -> int:
     if wanted > LONGEST_PIECE_CHARS:
         raise Broken(

@@ -1,12 +1,13 @@
 """Records to the documents of a token file."""
 
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from tiercel import _engine
 from tiercel.budget import Budget
 from tiercel.dataset.encoder import Document, Encoder
+from tiercel.dataset.examples import Boundaries
 from tiercel.dataset.notes import Notes
 from tiercel.dataset.records import (
     Broken,
@@ -14,19 +15,22 @@ from tiercel.dataset.records import (
     IdRecord,
     PairRecord,
     Record,
-    Span,
     TextRecord,
+    Unsupported,
 )
 from tiercel.dataset.rows import Place
-from tiercel.dataset.template_source import BUILT_IN, HOW_TO_GIVE_ONE, find_templates
+from tiercel.dataset.settings import own_stop_ids
+from tiercel.dataset.template_arguments import check_arguments, with_defaults, without_defaults
+from tiercel.dataset.template_source import BUILT_IN, HOW_TO_GIVE_ONE, date_for, find_templates
 from tiercel.dataset.tokenizer import ModelTokenizer
 from tiercel.errors import UserError
 from tiercel.hub import ModelSource
 from tiercel.options.data import DataOptions
 
 if TYPE_CHECKING:
-    from tiercel.dataset.template import ChatTemplate
+    from tiercel.dataset.chats import Chats
 
+SET_END = "Set eos_token in its tokenizer_config.json."
 KIND_NAMES = {TextRecord: "text", PairRecord: "completion", ChatRecord: "chat", IdRecord: "ids"}
 
 
@@ -50,44 +54,88 @@ class Documents:
         self._warn = warn
         self._vocabulary = _engine.vocabulary_size(model.folder)
         self._templates = find_templates(model.tokenizer_folder, options.chat_template)
+        self._date = date_for(self._templates, options)
+        self._no_end = f"{model.name} names no end-of-text token"
         self._encoder: Encoder | None = None
 
     def add(self, record: Record, place: Place) -> None:
-        document = partial(Document, place, len(self._notes.files) - 1)
+        document = Document(place, len(self._notes.files) - 1)
+        if isinstance(record, PairRecord) and self._is_chat(record):
+            question = {"role": "user", "content": record.prompt}
+            answer = {"role": "assistant", "content": record.completion}
+            record = ChatRecord([question, answer], [1], {})
         match record:
             case TextRecord(blocks):
-                self._started_encoder().add(document(), blocks)
-            case PairRecord(prompt, completion):
-                text = prompt + completion
-                targets = None if self._options.train_on == "all" else [(len(prompt), len(text))]
-                if not completion:
-                    self._warn(f"{place}: the completion is empty.", "no completion")
-                self._started_encoder().add(document(targets, is_whole=True), [text])
+                if self._tokenizer.end_of_text is None:
+                    self._warn(f"{self._no_end}, so texts end without one. {SET_END}")
+                self._started_encoder().add(document, blocks)
+            case PairRecord():
+                self._add_pair(record, document)
             case ChatRecord():
-                text, targets = self._render(record, place)
-                encoder = self._started_encoder()
-                encoder.add(document(targets, is_whole=True, is_framed=False), [text])
+                self._add_chat(record, document)
             case IdRecord(ids, is_target):
                 self._check_range(ids)
                 self.drain()
                 self._writer.append(ids, b"" if self._options.train_on == "all" else is_target)
-                self._writer.end_document(len(self._notes.files) - 1, place.line, 0 in is_target)
+                self._writer.end_document(document.file, place.line, 0 in is_target)
         kind = KIND_NAMES[type(record)]
         self._notes.kinds[kind] = self._notes.kinds.get(kind, 0) + 1
 
-    def _render(self, chat: ChatRecord, place: Place) -> tuple[str, list[Span] | None]:
-        from tiercel.dataset.chats import render_chat
+    @property
+    def _prompts_with_template(self) -> bool:
+        return bool(self._templates) and not self._options.joins_pairs
 
+    def _is_chat(self, pair: PairRecord) -> bool:
+        return self._prompts_with_template and not self._chats.is_rendered(pair.prompt)
+
+    def _add_pair(self, pair: PairRecord, document: Document) -> None:
+        prompt, completion = pair.prompt, pair.completion
+        learns_all = self._options.train_on == "all"
+        if not completion.strip() and not learns_all:
+            raise Broken(
+                "the completion is empty, which would teach the model to say nothing. Fill it in, "
+                "or remove the record."
+            )
+        stop = self._chats.habits.stop if self._prompts_with_template else ""
+        if stop:  # The text is a rendered chat, so it ends as a turn does.
+            self._note_use_of_template([stop])
+            has_stop = self._chats.markers.last_in(completion.rstrip()) in {
+                stop,
+                *self._chats.markers.stops,
+            }
+            completion = completion.rstrip() if has_stop else completion + stop
+        elif self._tokenizer.end_of_text is None:
+            raise Unsupported(f"{self._no_end}, so it would not learn to stop. {SET_END}")
+        begin, seam = len(prompt), None
+        if not self._options.joins_pairs:
+            begin, seam = self._boundaries.meet(prompt, completion)
+        text = prompt + completion
+        targets = None if learns_all else [(begin, len(text))]
+        document = document._replace(targets=targets, is_whole=True, gets_end=not stop, seam=seam)
+        self._started_encoder().add(document, [text])
+
+    def _add_chat(self, chat: ChatRecord, document: Document) -> None:
         if not self._templates and not chat.is_alpaca:
             raise UserError(
-                f"{place} is a chat, and {self._model.name} has no chat template. {HOW_TO_GIVE_ONE}"
+                f"{document.place} is a chat, and {self._model.name} has no chat template. "
+                f"{HOW_TO_GIVE_ONE}"
             )
-        return render_chat(
-            self._template,
-            chat,
-            self._options.train_on,
-            lambda message: self._warn(f"{place}: {message}", message),
-        )
+        lesson = self._chats.lesson(chat)
+        self._note_use_of_template(lesson.stops)
+        for kind in sorted(lesson.dropped):
+            message = f"--drop {kind} left out what the chat template cannot keep, first in"
+            self._warn(f"{message} {document.place}.", message)
+        document = document._replace(is_whole=True, gets_start=False, gets_end=False)
+        for number, (text, targets, seam) in enumerate(lesson.examples):
+            example = document._replace(targets=targets, seam=seam, continues_record=number > 0)
+            self._started_encoder().add(example, [text])
+
+    def _note_use_of_template(self, stops: list[str]) -> None:
+        if self._chats.template.has_read_date:
+            self._notes.date = self._date
+        for stop in dict.fromkeys(stops):
+            if (token := self._chats.markers.ids[stop]) not in self._notes.stop_ids:
+                self._notes.stop_ids.append(token)
 
     def vocabulary_digest(self) -> str:
         return self._tokenizer.digest
@@ -99,15 +147,17 @@ class Documents:
         self._notes.vocabulary = tokenizer.digest
         if tokenizer.end_of_text is not None:
             self._notes.stop_ids.append(tokenizer.end_of_text)
-        else:
-            self._warn(
-                f"{self._model.name} names no end-of-text token, so records end without one. To "
-                "add it, set eos_token in tokenizer_config.json."
-            )
         return tokenizer
 
     @cached_property
-    def _template(self) -> "ChatTemplate":
+    def _boundaries(self) -> Boundaries:
+        return Boundaries(self._tokenizer)
+
+    @cached_property
+    def _chats(self) -> "Chats":
+        """Imports Jinja, which other records do without."""
+        from tiercel.dataset.chats import Chats
+        from tiercel.dataset.habits import Markers
         from tiercel.dataset.template import ChatTemplate
 
         if not self._templates:
@@ -116,14 +166,15 @@ class Documents:
             )
         sources = self._templates or {"default": BUILT_IN["alpaca"]}
         arguments = self._options.template_arg or {}
-        template = ChatTemplate(sources, self._tokenizer, arguments)
-        for name in arguments:
-            if name not in template.source + template.tool_source:
-                self._warn(f"the chat template does not use --template-arg {name}.")
-        self.note_template(template.source)
-        if template.stop_id is not None:
-            self._notes.stop_ids.insert(0, template.stop_id)
-        return template
+        check_arguments(sources, arguments)
+        template = ChatTemplate(sources, self._tokenizer.named | arguments, self._date)
+        markers = Markers(self._tokenizer, own_stop_ids(self._model))
+        options = self._options
+        chats = Chats(template, markers, self._boundaries, options.train_on, options.drop or ())
+        self.note_template(with_defaults(sources, arguments))
+        if chats.habits.stop:
+            self._notes.stop_ids.insert(0, markers.ids[chats.habits.stop])
+        return chats
 
     @cached_property
     def _has_foreign_tokens(self) -> bool:
@@ -131,11 +182,16 @@ class Documents:
         return bool(self._tokenizer.library.get_vocab_size() > self._vocabulary)
 
     def note_template(self, source: str) -> None:
-        if source and self._notes.template not in ("", source):
-            raise UserError(
-                "the data was prepared with different chat templates. Prepare all of it with one."
-            )
-        self._notes.template = source or self._notes.template
+        """Arguments on which parts of the data differ become no default."""
+        known = self._notes.template
+        if source and known and source != known:
+            source = without_defaults(source)
+            if source != without_defaults(known):
+                raise UserError(
+                    "the data was prepared with different chat templates. Prepare all of it with "
+                    "one."
+                )
+        self._notes.template = source or known
 
     def _started_encoder(self) -> Encoder:
         if self._encoder is None:

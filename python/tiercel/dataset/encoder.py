@@ -4,13 +4,12 @@ import os
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from tiercel import _engine
 from tiercel.budget import MIB, Budget
-from tiercel.dataset.cuts import PIECE_CHARS, Piece, cut_text
+from tiercel.dataset.cuts import PIECE_CHARS, Piece, Seam, cut_at_seam, cut_text
 from tiercel.dataset.records import Broken, Span
 from tiercel.dataset.rows import Place
 from tiercel.dataset.tokenizer import ModelTokenizer
@@ -25,15 +24,17 @@ RESULT_BYTES_PER_TEXT_BYTE = 200
 ENCODING_BYTES_PER_TEXT_BYTE = 600
 
 
-@dataclass(frozen=True, slots=True)
-class Document:
+class Document(NamedTuple):
     place: Place
     file: int
     targets: list[Span] | None = None
     """In characters. A token that overlaps one is a target. None makes all tokens targets."""
     is_whole: bool = False
-    is_framed: bool = True
-    """Whether it gets the start and end-of-text tokens, which a chat's template writes itself."""
+    gets_start: bool = True
+    gets_end: bool = True
+    """A chat's template writes the start and end-of-text tokens itself."""
+    seam: Seam | None = None
+    continues_record: bool = False
 
 
 Batch = list[tuple[Document, Piece]]
@@ -47,7 +48,7 @@ class Encoder:
         budget: Budget,
         threads: int,
         append: Append,
-        end_document: Callable[[int, int, bool], None],
+        end_document: Callable[[int, int, bool, bool], None],
     ) -> None:
         self._tokenizer = tokenizer
         self._budget = budget
@@ -67,8 +68,10 @@ class Encoder:
         self._last_id: int | None = None
 
     def add(self, document: Document, blocks: Iterable[str]) -> None:
+        encode, seam = self._tokenizer.encode, document.seam
+        pieces = cut_at_seam("".join(blocks), seam, encode) if seam else cut_text(blocks, encode)
         try:
-            for piece in cut_text(blocks, self._tokenizer.encode):
+            for piece in pieces:
                 self._add_piece(document, piece)
         except Broken as broken:  # Too late to skip: a part of the record may be written.
             raise UserError(f"{document.place}: {broken}") from None
@@ -123,7 +126,7 @@ class Encoder:
         if document.targets is not None:
             flags = _target_flags(encoding.offsets, document.targets, piece)
         if ids:
-            if self._last_id is None and document.is_framed:
+            if self._last_id is None and document.gets_start:
                 started = self._tokenizer.with_start(ids)
                 ids, flags = started, flags and bytes(len(started) - len(ids)) + flags
             self._append(ids, flags, document.place)
@@ -131,12 +134,14 @@ class Encoder:
         if not piece.is_last:
             return
         # Empty text gets no special tokens either.
-        if document.is_framed and self._last_id is not None:
+        if document.gets_end and self._last_id is not None:
             after, end = self._tokenizer.after, self._tokenizer.end_of_text
             if end is not None and (after or self._last_id != end):
                 after = [*after, end]
             self._append(after, b"", document.place)
-        self._end_document(document.file, document.place.line, document.is_whole)
+        self._end_document(
+            document.file, document.place.line, document.is_whole, document.continues_record
+        )
         self._last_id = None
 
 

@@ -3,7 +3,7 @@
 from tiercel.budget import Budget
 from tiercel.dataset.records import Broken
 from tiercel.dataset.settings import own_stop_ids
-from tiercel.dataset.template_source import HOW_TO_GIVE_ONE, find_templates
+from tiercel.dataset.template_source import HOW_TO_GIVE_ONE, date_for, find_templates
 from tiercel.dataset.tokenizer import ModelTokenizer
 from tiercel.errors import UserError
 from tiercel.hub import ModelSource
@@ -14,19 +14,27 @@ class Prompter:
     def __init__(self, model: ModelSource, options: ChatOptions, budget: Budget) -> None:
         self._tokenizer = ModelTokenizer(model, budget)
         self._template = None
-        if sources := find_templates(model.tokenizer_folder, options.chat_template):
+        stops = {*own_stop_ids(model), self._tokenizer.end_of_text}
+        sources = find_templates(model.tokenizer_folder, options.chat_template)
+        if sources and not options.joins_pairs:
+            from tiercel.dataset.habits import Habits, Markers
             from tiercel.dataset.template import ChatTemplate
 
-            self._template = ChatTemplate(sources, self._tokenizer, options.template_arg or {})
+            arguments = options.template_arg or {}
+            variables = self._tokenizer.named | arguments
+            self._template = ChatTemplate(sources, variables, date_for(sources, options))
+            markers = Markers(self._tokenizer, own_stop_ids(model))
+            stops.add(markers.ids.get(Habits(self._template, markers, [], {}).stop))
         self.has_template = self._template is not None
-        ends = [self._tokenizer.end_of_text, self._template.stop_id if self._template else None]
-        self.stop_ids = sorted({*own_stop_ids(model), *(end for end in ends if end is not None)})
+        self._is_always_raw = options.joins_pairs
+        self.stop_ids = sorted(stop for stop in stops if stop is not None)
 
     def encode(self, prompt: str, system: str | None = None, raw: bool = False) -> list[int]:
         """The user's turn and the start of the assistant's; or, if raw, text to be continued."""
         template = None if raw else self._template
         if template is None and system is not None:
             remedy = "Leave out --raw." if raw else f"This model has none. {HOW_TO_GIVE_ONE}"
+            remedy = "Leave out --chat-template none." if self._is_always_raw else remedy
             raise UserError(f"--system needs a chat template. {remedy}")
         messages = [] if system is None else [{"role": "system", "content": system}]
         messages.append({"role": "user", "content": prompt})

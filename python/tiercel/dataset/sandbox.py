@@ -1,40 +1,53 @@
 """Jinja as transformers sets it up for chat templates, which are code from strangers."""
 
 import json
-from collections.abc import Callable
-from datetime import datetime
-from typing import Any, NoReturn
+from functools import lru_cache
+from typing import Any, ClassVar, NoReturn
 
 from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tiercel.dataset.rows import MOST_RECORD_CHARS
 from tiercel.errors import UserError
 
-GENERATION_MARK = "\ufdd0generation\ufdd0"
-"""Written around each {% generation %} block. Unicode sets U+FDD0 aside for such uses."""
 MOST_POWER_BITS = 1 << 16
+DICT_ATTRIBUTES = frozenset(dir(dict))
+LOOP_NUMBERS = frozenset(["index", "index0", "first", "last"])
 
 
 class _GenerationTag(Extension):
+    """Such blocks only group text here: many take in the header that the prompt has written."""
+
     tags = {"generation"}  # noqa: RUF012
 
     def parse(self, parser: Parser) -> nodes.Node:
         line = next(parser.stream).lineno
         body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return nodes.CallBlock(self.call_method("_mark"), [], [], body).set_lineno(line)
-
-    def _mark(self, caller: Callable[[], str]) -> str:
-        return GENERATION_MARK + caller() + GENERATION_MARK
+        return nodes.Scope(body).set_lineno(line)
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
     """Also refuses the two operators by which a few characters ask for all memory."""
 
     intercepted_binops = frozenset(["*", "**"])
+    _verdicts: ClassVar[dict[tuple[type, str], bool]] = {}
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Checking `message.role` and `loop.last` would take most of a template's time."""
+        if type(obj) is dict and attribute not in DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is LoopContext and attribute in LOOP_NUMBERS:
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """The verdict depends on the type alone, and is slow to reach."""
+        if (key := (type(obj), attr)) not in self._verdicts:
+            self._verdicts[key] = super().is_safe_attribute(obj, attr, value)
+        return self._verdicts[key]
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         for repeated, times in ((left, right), (right, left)):
@@ -64,13 +77,13 @@ def _to_json(
     )
 
 
+@lru_cache(4)
 def compile_template(source: str) -> Template:
     sandbox = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
     )
     sandbox.filters["tojson"] = _to_json
     sandbox.globals["raise_exception"] = _raise_exception
-    sandbox.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
     try:
         return sandbox.from_string(source)
     except TemplateSyntaxError as error:

@@ -6,6 +6,7 @@ from datetime import datetime
 from pathlib import Path
 
 from tiercel.dataset.settings import read_settings
+from tiercel.decoding import decode
 from tiercel.errors import UserError
 from tiercel.options.data import NO_TEMPLATE, ChatOptions, Template
 
@@ -99,7 +100,8 @@ def _read(file: Path) -> str:
             content = stream.read(MOST_TEMPLATE_BYTES + 1)
         if len(content) > MOST_TEMPLATE_BYTES:
             raise UserError(f"{file} is over 1 MiB, too large for a template. {HOW_TO_GIVE_ONE}")
-        is_wide = content.startswith((b"\xff\xfe", b"\xfe\xff"))
-        return content.decode("utf-16" if is_wide else "utf-8-sig").replace("\r\n", "\n")
-    except (OSError, UnicodeError) as error:
-        raise UserError(f"cannot read {file}: {error}. Give a file in UTF-8.") from None
+        return decode(content)
+    except OSError as error:
+        raise UserError(f"cannot read {file}: {error.strerror}. {HOW_TO_GIVE_ONE}") from None
+    except UnicodeError as error:
+        raise UserError(f"{file}: {error}") from None

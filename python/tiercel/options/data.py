@@ -117,7 +117,7 @@ class ChatOptions(OptionSet):
     @property
     def joins_pairs(self) -> bool:
         """Whether a prompt and its completion are to go through no template."""
-        return str(self.chat_template).lower() == NO_TEMPLATE
+        return isinstance(self.chat_template, str) and self.chat_template.lower() == NO_TEMPLATE
 
 
 @dataclass(frozen=True, kw_only=True)

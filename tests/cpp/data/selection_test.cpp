@@ -148,6 +148,31 @@ TEST(Holdout, SidesShareNoRecordAndDependOnTheSeedAlone) {
   EXPECT_NE(sorted(targets_of(file.path(), other)), held_out);
 }
 
+TEST(Holdout, KeepsTheExamplesOfARecordTogether) {
+  const testing::TempFolder folder;
+  const std::filesystem::path path = folder.path() / "tokens";
+  TokenFileWriter writer(path);
+  // All on one line, as in a JSON array. Record r has r + 1 examples, whose target is r.
+  for (int32_t record = 0; record < 8; ++record) {
+    for (int32_t example = 0; example <= record; ++example) {
+      writer.append(Ints{0, record});
+      writer.end_document({.line = 1, .whole = true, .continues_record = example > 0});
+    }
+  }
+  writer.finish();
+  TokenFile(path).verify({});
+  EXPECT_EQ(PackedFile(path, {.row_length = 8}).counts.records, 8);
+  for (uint64_t seed = 0; seed < 20; ++seed) {
+    const BatchOptions options{.row_length = 8, .seed = seed, .holdout = 0.25};
+    const Ints held_out = targets_of(path, one_pass(options, Side::held_out));
+    const Ints trained = targets_of(path, options);
+    const std::set records(held_out.begin(), held_out.end());
+    EXPECT_EQ(records.size(), 2U);
+    EXPECT_EQ(held_out.size() + trained.size(), 36U);
+    for (const int32_t record : trained) EXPECT_FALSE(records.contains(record));
+  }
+}
+
 TEST(Holdout, TakesTheEndOfALongText) {
   const NumberedDocuments text({1000});
   const BatchOptions options{.row_length = 50, .holdout = 0.2};
