@@ -46,9 +46,8 @@ def train(model: AnyPath, data: AnyPath | Iterable[AnyPath], **options: object) 
     with handling_signals() as stops, open_display() as display, launched() as job:
         files = [Path(name) for name in ([data] if isinstance(data, str | os.PathLike) else data)]
         reporter = Reporter(display, stops) if job is None else RankReporter(display, job, stops)
-        resumed = resuming.resume(os.fspath(model), files, Options.parse(options), job, reporter)
+        resumed = resuming.resume(model, files, Options.parse(options), job, reporter)
         chosen = resumed.options
-        chosen.check()
         stops.wants_checkpoint = chosen.save_every != 0
         more = {
             "base_name": os.path.expanduser(model),

@@ -106,9 +106,7 @@ def test_every_option_is_of_one_kind():
     assert as_keywords(IN_FULL + WITH_LORA).keys() >= kinds.KEPT
 
 
-@pytest.mark.parametrize(
-    "command", [IN_FULL, WITH_LORA, " --seq-len 16"], ids=["full", "lora", "defaults"]
-)
+@pytest.mark.parametrize("command", [IN_FULL, WITH_LORA, ""], ids=["full", "lora", "defaults"])
 def test_resume_alone_gives_the_same_bits(command, capsys):
     options = as_keywords(command)
     expected = train("whole", **options).out
@@ -148,6 +146,12 @@ def test_a_given_option_wins_and_steps_replace_epochs():
     assert train(resume=True, steps=steps, allow_changes=True).steps == steps
     assert train(resume=True).had_finished
     assert train(resume=True, epochs=3, allow_changes=True).steps > steps
+
+
+def test_a_plan_is_of_the_run_that_would_be_resumed():
+    begin(**SHORT, lora=2)
+    plan = tiercel.plan("model", DATA, out=OUT, resume=True)
+    assert (plan["steps"], plan["batch_size"], plan["seq_len"]) == (3, 2, 32)
 
 
 def test_a_run_that_died_before_its_first_checkpoint_starts_again_with_its_options(monkeypatch):

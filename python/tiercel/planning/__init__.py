@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from tiercel import _engine, dataset, hub, scratch
+from tiercel import _engine, dataset, hub, resuming, scratch
 from tiercel.budget import Budget
 from tiercel.display import open_display
 from tiercel.errors import UserError
@@ -35,8 +35,9 @@ def plan(
     Raises UserError if the job cannot run, with what would make it fit.
     """
     with scratch.unwinding_on_signals(), open_display() as display, launched() as job:
-        chosen = PlanOptions.read(options)
         reporter = Reporter(display) if job is None else RankReporter(display, job)
+        data = data if isinstance(data, str | os.PathLike) else list(data)
+        chosen = resuming.resume(model, data, PlanOptions.parse(options), job, reporter).options
         if chosen.cluster is None:
             text = _plan_here(os.fspath(model), data, chosen, reporter, job)
         else:

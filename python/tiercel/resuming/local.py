@@ -46,10 +46,11 @@ def recall(kept: Any) -> tuple[dict[str, Any], list[str]]:
     return found, [name for name in sorted((MACHINE | PLACES) - found.keys()) if name in names]
 
 
-def can_start(ranks: int) -> bool:
-    """Whether this host has MPI, and a core for each."""
+def can_start_ranks_of(run: _engine.StoredRun) -> bool:
+    """Whether they ran on CPUs, and this host has MPI and a core for each."""
+    have_cores = run.device.startswith("CPU") and 1 < run.ranks <= _engine.usable_cores()
     try:
-        return 1 < ranks <= _engine.usable_cores() and bool(_engine.mpi_launcher())
+        return have_cores and bool(_engine.mpi_launcher())
     except UserError:
         return False
 

@@ -6,25 +6,27 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from tiercel import _engine, hub, values
 from tiercel.budget import Budget
-from tiercel.dataset.sources import PREPARED_NAME, format_of
+from tiercel.dataset.sources import PREPARED_NAME, Names, format_of
 from tiercel.dataset.template_source import DATE_ARGUMENT
 from tiercel.errors import UserError
-from tiercel.options import Options, spelled
+from tiercel.options import Options, TrainingChoices
 from tiercel.options.base import RIVALS
 from tiercel.report import Reporter
 from tiercel.resuming import local, unrecorded
 from tiercel.resuming.keeping import READING_RULES, TEMPLATE_NAMES, kept_before_a_checkpoint
 from tiercel.resuming.kinds import KEPT
-from tiercel.resuming.wording import announce
+from tiercel.resuming.wording import announce, announce_lost
+
+Choices = TypeVar("Choices", bound=TrainingChoices)
 
 
 @dataclass(frozen=True)
-class Resumed:
-    options: Options
+class Resumed(Generic[Choices]):
+    options: Choices
     rereads_data: bool = False
     """Whether the run began under other rules for turning records into tokens."""
     facts: dict[str, str] | None = None
@@ -32,75 +34,71 @@ class Resumed:
 
 
 def resume(
-    model: str,
-    data: list[Path],
-    given: Options,
+    model: str | os.PathLike[str],
+    data: Names,
+    given: Choices,
     job: _engine.Job | None,
     reporter: Reporter,
-) -> Resumed:
-    """All ranks call it, and get what the first one finds."""
-    # No option of reading changes a prepared set.
-    is_prepared = len(data) == 1 and (
-        format_of(data[0]) == "prepared" or os.path.isfile(data[0] / PREPARED_NAME)
-    )
-    found = {} if job and job.rank else _find(model, is_prepared, given, reporter)
+) -> Resumed[Choices]:
+    """Checks the options once they are complete. All ranks get what the first one finds."""
+    is_prepared = _is_prepared(data)
+    found = {} if job and job.rank else _find(os.fspath(model), is_prepared, given, reporter)
     if job:
         found = json.loads(job.exchange(json.dumps(found))[0])
     if not found:
+        given.check()
         return Resumed(given)
 
     taken = _left_open(given, found["options"])
     try:
-        options = replace(given, **Options.parse(taken).for_engine())
+        parsed: dict[str, Any] = Options.parse(taken).for_engine()
     except UserError as error:
         raise UserError(f"{found['source']} has an option that cannot be read: {error}") from None
+    options = replace(given, **parsed)
     arguments = options.template_arg or {}
     if found["date"] and not is_prepared and DATE_ARGUMENT not in arguments:
         options = replace(options, template_arg=arguments | {DATE_ARGUMENT: found["date"]})
     announce(given, options, found["source"], reporter)
+    options.check()
     return Resumed(options, found["rereads_data"], found["facts"])
 
 
-def _find(model: str, is_prepared: bool, given: Options, reporter: Reporter) -> dict[str, Any]:
+def _is_prepared(data: Names) -> bool:
+    """No option of reading changes a prepared set."""
+    paths = [Path(name) for name in ([data] if isinstance(data, str | os.PathLike) else data)]
+    return len(paths) == 1 and (
+        format_of(paths[0]) == "prepared"
+        or os.path.isfile(os.path.expanduser(paths[0] / PREPARED_NAME))
+    )
+
+
+def _find(
+    model: str, is_prepared: bool, given: TrainingChoices, reporter: Reporter
+) -> dict[str, Any]:
     if given.out is None or not (given.resume or given.resume_from):
         return {}
-    run = _engine.find_stored_run(given.for_engine())
-    source = str(run.source) if run else f"the last command for {given.out}"
-    if run is None and (given.resume_from or not kept_before_a_checkpoint(given.out)):
+    if run := _engine.find_stored_run(given.for_engine()):
+        source, texts = str(run.source), run.caller_options
+    elif not given.resume_from and (texts := kept_before_a_checkpoint(given.out)):
+        source = f"the last command for {given.out}"
+    else:
         return {}
-    kept = _decoded(run.caller_options if run else kept_before_a_checkpoint(given.out), source)
-    rereads_data = False
-    if run and kept.get("reading_rules") != READING_RULES:
-        rereads_data = not is_prepared and (run.model_files / "tokenizer.json").exists()
+    kept = _decoded(texts, source)
+    is_text = run and not is_prepared and (run.model_files / "tokenizer.json").exists()
+    rereads_data = bool(is_text) and kept.get("reading_rules") != READING_RULES
     if run and not kept:
         kept = unrecorded.canary_options(run.model_files)
-        if rereads_data:
+        if is_text:
             kept |= unrecorded.reading_options(run, hub.find_model(model, Budget(given.memory)))
 
-    # The engine's values come first, since they include what it chose itself.
-    stored = _of_engine(run.options) if run else {}
-    stored |= _unless_decided(kept, stored)
-    stored = {name: value for name, value in stored.items() if name in KEPT}
-    template = stored.get("chat_template", {})
-    if not isinstance(template, dict) and str(template).lower() not in TEMPLATE_NAMES:
-        del stored["chat_template"]  # It could be taken for a path.
-
+    stored = _portable(kept, _of_engine(run.options) if run else {})
     here, elsewhere = local.recall(kept.get("local"))
-    if (
-        run
-        and run.device.startswith("CPU")
-        and given.device != "cuda"
-        and local.can_start(run.ranks)
-    ):
+    if run and given.device != "cuda" and local.can_start_ranks_of(run):
         here.setdefault("ranks", run.ranks)
     lost = list(_unless_decided(dict.fromkeys(elsewhere), given.for_engine() | here))
+    announce_lost(lost, reporter)
     if "eval_data" in lost:
         stored.pop("eval_every", None)
-    if lost:
-        reporter.display.say(
-            f"Not taken, since they were for another machine or are no longer found: "
-            f"{', '.join(map(spelled, lost))}. Give them again if you want them."
-        )
     return {
         "source": source,
         "options": stored | here,
@@ -108,6 +106,17 @@ def _find(model: str, is_prepared: bool, given: Options, reporter: Reporter) -> 
         "rereads_data": rereads_data,
         "facts": run and run.facts,
     }
+
+
+def _portable(kept: Mapping[str, Any], of_engine: dict[str, Any]) -> dict[str, Any]:
+    """Only what names no place, whoever wrote the checkpoint."""
+    # The engine's values come first, since they include what it chose itself.
+    merged = of_engine | _unless_decided(kept, of_engine)
+    stored = {name: value for name, value in merged.items() if name in KEPT}
+    template = stored.get("chat_template", {})
+    if not isinstance(template, dict) and str(template).lower() not in TEMPLATE_NAMES:
+        del stored["chat_template"]
+    return stored
 
 
 def _decoded(texts: Mapping[str, str], source: str) -> dict[str, Any]:
@@ -131,7 +140,7 @@ def _unless_decided(stored: Mapping[str, Any], decided: Mapping[str, object]) ->
     }
 
 
-def _left_open(given: Options, stored: Mapping[str, Any]) -> dict[str, Any]:
+def _left_open(given: TrainingChoices, stored: Mapping[str, Any]) -> dict[str, Any]:
     """Leaves out what would contradict the command."""
     taken = _unless_decided(stored, given.for_engine())
     ranks = taken.get("ranks")

@@ -6,14 +6,16 @@ import textwrap
 from typing import Any
 
 from tiercel import _engine, values
-from tiercel.options import Options, spelled
+from tiercel.options import Options, TrainingChoices, spelled
 from tiercel.report import Reporter
 
 LINE_WIDTH = 100
 MOST_SHOWN_CHARS = 200
 
 
-def announce(given: Options, options: Options, source: str, reporter: Reporter) -> None:
+def announce(
+    given: TrainingChoices, options: TrainingChoices, source: str, reporter: Reporter
+) -> None:
     words = [
         word
         for name, value in options.for_engine().items()
@@ -26,6 +28,14 @@ def announce(given: Options, options: Options, source: str, reporter: Reporter) 
         lines = textwrap.wrap(text, LINE_WIDTH - 2, break_long_words=False, break_on_hyphens=False)
         listed = "".join(f"\n  {line}" for line in lines).replace("\xa0", " ")
         reporter.display.say(f"Taken from {source}:{listed}")
+
+
+def announce_lost(names: list[str], reporter: Reporter) -> None:
+    if names:
+        reporter.display.say(
+            "Not taken, since they were for another machine or are no longer found: "
+            f"{', '.join(map(spelled, names))}. Give them again if you want them."
+        )
 
 
 def _as_typed(name: str, value: Any) -> list[str]:
