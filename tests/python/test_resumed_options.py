@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from dataclasses import fields
+from datetime import datetime, timedelta
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import xxhash
 
 import jobs
 import tiercel
+from tiercel.dataset import template_source
 from tiercel.options import Options
 from tiercel.resuming import kinds
 from tiny import PROSE, make_tokenizer, write_model, write_records
@@ -161,6 +163,22 @@ def test_a_run_that_died_before_its_first_checkpoint_starts_again_with_its_optio
         train(**options)
     train(resume=True)
     assert_same_run(OUT, train("whole", **options).out)
+
+
+def test_a_template_keeps_its_date(monkeypatch):
+    class Tomorrow(datetime):
+        @classmethod
+        def now(cls):
+            return datetime.now() + timedelta(days=1)
+
+    options = SHORT | {"chat_template": "{{ strftime_now('%d') }}" + TEMPLATE}
+    options |= {"template_arg": "greeting=Hi"}
+    expected = train("whole", **options).out
+    begin(**options)
+    monkeypatch.setattr(template_source, "datetime", Tomorrow)
+    assert figures(train("later", **options).out) != figures(expected)
+    train(resume=True, template_arg="greeting=Hi")
+    assert_same_run(OUT, expected)
 
 
 LOCAL = {"offload": "disk/scratch", "eval_data": "held-out.jsonl", "threads": 1, "memory": "2GiB"}

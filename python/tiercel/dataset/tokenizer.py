@@ -137,7 +137,8 @@ def _add_listed_tokens(tokenizer: "Tokenizer", settings: TokenizerSettings, rows
         # The model has never seen a start or an end that its vocabulary lacks.
         may_be_new = name not in BOUNDS and tokenizer.get_vocab_size() < rows
         if may_be_new or _has(tokenizer, special["content"]):
-            tokenizer.add_tokens([AddedToken(**special | {"special": True})])
+            keywords: dict[str, Any] = special | {"special": True}
+            tokenizer.add_tokens([AddedToken(**keywords)])
 
 
 def _named_tokens(
