@@ -120,6 +120,7 @@ TrainOptions read_train_options(const nb::dict& values) {
   read("lora", options.lora.rank);
   read("lora_alpha", options.lora.alpha);
   read("lora_targets", options.lora.targets);
+  read("token_rows", options.lora.token_rows);
   read("base_name", options.lora.base_name);
 
   options.optimizer = read_optimizer(read);

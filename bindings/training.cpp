@@ -1,5 +1,7 @@
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -9,6 +11,7 @@
 #include "tiercel/engine/merge.h"
 #include "tiercel/engine/run_files.h"
 #include "tiercel/engine/train.h"
+#include "tiercel/engine/untrained_rows.h"
 #include "tiercel/model/weights/adapter_config.h"
 
 namespace tiercel::bindings {
@@ -72,6 +75,13 @@ void bind_adapters(nb::module_& module) {
     const BaseModel base = read_adapter_config(adapter).base;
     return nb::make_tuple(to_python(base.name), to_python(base.revision));
   });
+
+  module.def(
+      "choose_token_rows", [](const std::filesystem::path& model, bool has_weights,
+                              const std::filesystem::path& tokens, const std::set<int64_t>& added,
+                              const std::set<int64_t>& new_to_model, const Progress& progress) {
+        return choose_token_rows(model, has_weights, tokens, {added, new_to_model}, progress);
+      });
 
   module.def("merge", [](const nb::dict& values, nb::handle listener) {
     const TrainOptions options = read_train_options(values);

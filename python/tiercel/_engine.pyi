@@ -320,6 +320,15 @@ class RunEnd:
 class _Observer(_InferenceObserver, Protocol):
     def stepped(self, metrics: StepMetrics, /) -> None: ...
 
+def choose_token_rows(
+    model: Path,
+    has_weights: bool,
+    tokens: Path,
+    added: set[int],
+    new_to_model: set[int],
+    progress: Callable[[float], None],
+    /,
+) -> list[int]: ...
 def base_of_adapter(adapter: Path, /) -> tuple[str, str]: ...
 def merge(options: dict[str, object], observer: _Observer, /) -> None: ...
 

@@ -18,6 +18,7 @@ XET_BYTES = 8 * 2**30  # An allowance for the buffers of the hub's fast download
 CLIENT_BYTES = 64 * MIB
 WEIGHTS = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
+PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 SMALL_FILES = (
@@ -42,7 +43,8 @@ class ModelSource:
     hub_name: str | None = None
     hub_files: tuple[str, ...] = ()
     adapter: Path | None = None
-    """The peft folder that the user named. All else is then of its base model."""
+    """The peft folder that the user named. All else is then of its base model, whose folder may be
+    the same."""
 
     @property
     def name(self) -> str:
@@ -84,20 +86,25 @@ class ModelSource:
 def find_model(name: str, budget: Budget, base: str | None = None) -> ModelSource:
     """If `name` is an adapter, `base` replaces the model that it names."""
     found = _find_folder(name, budget)
-    files = found.hub_files or [
-        file
-        for file in (ADAPTER_CONFIG, WEIGHTS, SHARD_INDEX)
-        if os.path.lexists(found.folder / file)
-    ]
-    # Some trainers leave the base model's config.json beside an adapter.
-    if ADAPTER_CONFIG not in files or WEIGHTS in files or SHARD_INDEX in files:
+    if ADAPTER_CONFIG not in found.hub_files and not os.path.lexists(found.folder / ADAPTER_CONFIG):
         return found
     with _hub_errors(name) if found.hub_name else nullcontext():
         for file in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
             if file in found.hub_files:
                 found.fetch(file)
-    source = _find_folder(base, budget) if base else _find_base(found.folder, budget)
+    if base:
+        source = _find_folder(base, budget)
+    else:
+        source = found if _is_its_own_base(found) else _find_base(found.folder, budget)
     return replace(source, adapter=found.folder)
+
+
+def _is_its_own_base(adapter: ModelSource) -> bool:
+    """transformers takes the weights beside an adapter from a folder, but never from the hub."""
+    if adapter.hub_name is not None or not (adapter.folder / "config.json").exists():
+        return False
+    # Some trainers leave the base model's config.json beside an adapter, and no weights.
+    return any(os.path.lexists(adapter.folder / file) for file in (WEIGHTS, SHARD_INDEX, *PICKLES))
 
 
 def _find_base(adapter: Path, budget: Budget) -> ModelSource:

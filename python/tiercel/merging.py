@@ -44,8 +44,8 @@ def merge(model: str | os.PathLike[str], **options: object) -> Path:
         source = hub.find_model(name, budget, base=str(chosen.base) if chosen.base else None)
         if source.adapter is None:
             raise UserError(
-                f"{name} is not an adapter. Name a folder that has {hub.ADAPTER_CONFIG} and no "
-                f"{hub.WEIGHTS}, such as the --out of `tiercel train --lora`."
+                f"{name} is not an adapter. Name a folder that has {hub.ADAPTER_CONFIG}, such "
+                "as the --out of `tiercel train --lora`."
             )
         source.fetch_weights()
         budget.require(MERGE_BYTES, "merging")

@@ -18,6 +18,7 @@ from tiercel.ranks.job import RankReporter, count_ranks, launched
 from tiercel.ranks.running import run_prepared
 from tiercel.report import Reporter
 from tiercel.stopping import handling_signals
+from tiercel.token_rows import choose_token_rows, stored_token_rows
 
 AnyPath = str | os.PathLike[str]
 
@@ -58,7 +59,9 @@ def train(model: AnyPath, data: AnyPath | Iterable[AnyPath], **options: object) 
         if chosen.canaries:  # Planting them sets the held-out share apart.
             more["holdout"] = None
         ranks = count_ranks(chosen.ranks)
-        prepared = partial(prepare, os.fspath(model), files, chosen, reporter, ranks)
+        prepared = partial(
+            prepare, os.fspath(model), files, chosen, reporter, ranks, resumed_facts=resumed.facts
+        )
         sources: list[AnyPath] = [model, *files, *(chosen.eval_data or [])]
         run_prepared(job, ranks, prepared, sources, chosen, reporter, **more)
         resuming.forget(chosen.out)
@@ -71,7 +74,13 @@ def train(model: AnyPath, data: AnyPath | Iterable[AnyPath], **options: object) 
 
 @contextmanager
 def prepare(
-    model: str, files: list[Path], options: Options, reporter: Reporter, ranks: int, budget: Budget
+    model: str,
+    files: list[Path],
+    options: Options,
+    reporter: Reporter,
+    ranks: int,
+    budget: Budget,
+    resumed_facts: dict[str, str] | None = None,
 ) -> Iterator[Inputs]:
     """Checks, tokenizes and downloads, the quickest first. The token files go at the end."""
     sources, held_out = dataset.find_splits(files, options)
@@ -105,4 +114,8 @@ def prepare(
             )
         if not options.from_scratch:
             source.fetch_weights()
+        if resumed_facts is not None:
+            inputs = replace(inputs, token_rows=stored_token_rows(resumed_facts))
+        elif options.lora is not None and not options.from_scratch:
+            inputs = replace(inputs, token_rows=choose_token_rows(tokens, budget, reporter))
         yield replace(inputs, caller_options=resuming.keep(options, source, tokens.notes.date))

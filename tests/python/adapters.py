@@ -12,8 +12,8 @@ from reference import Run, load_model, read_metrics
 WEIGHTS = "adapter_model.safetensors"
 
 
-def make_adapter(folder, base, **settings):
-    """Saves a seeded adapter whose B is not zero."""
+def make_adapter(folder, base, tokens=None, **settings):
+    """Saves a seeded adapter whose B is not zero, with other rows for `tokens` in both tables."""
     torch.manual_seed(0)
     model = load_model(base)
     defaults = {
@@ -24,7 +24,17 @@ def make_adapter(folder, base, **settings):
         "init_lora_weights": False,
         "fan_in_fan_out": model.config.model_type == "gpt2",
     }
-    peft.get_peft_model(model, peft.LoraConfig(**defaults | settings)).save_pretrained(folder)
+    if tokens and not model.config.tie_word_embeddings:
+        tokens = {
+            "wte" if defaults["fan_in_fan_out"] else "embed_tokens": tokens,
+            "lm_head": tokens,
+        }
+    defaults["trainable_token_indices"] = tokens
+    adapted = peft.get_peft_model(model, peft.LoraConfig(**defaults | settings))
+    for name, weight in adapted.named_parameters():
+        if "trainable_tokens_delta" in name:
+            weight.data.normal_(0, 0.1)
+    adapted.save_pretrained(folder)
     return folder
 
 

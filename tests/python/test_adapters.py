@@ -5,10 +5,11 @@ import shutil
 import huggingface_hub
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 import tiercel
-from adapters import WEIGHTS, change_settings, load_adapter, make_adapter
+from adapters import WEIGHTS, change_settings, load_adapter, make_adapter, read_settings
 from measured import MIB, run_at_smallest_budget
 from reference import (
     FAMILIES,
@@ -18,6 +19,8 @@ from reference import (
     assert_agree,
     load_model,
     make_model,
+    mean_loss,
+    read_metrics,
     read_tensors,
 )
 
@@ -99,7 +102,51 @@ def test_the_base_is_found_beside_the_adapter_or_else_asked_for(tmp_path, case, 
         tiercel.merge(case.model, out=tmp_path / "other")
 
 
+def loss_in_transformers(folder, records):
+    with torch.no_grad():
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        return pytest.approx(mean_loss(model, records).item(), rel=1e-5)
+
+
+def loss_in_tiercel(folder, case):
+    return tiercel.eval(folder, case.data, precision="fp32", seq_len=OPTIONS["seq_len"]).loss
+
+
+@pytest.fixture
+def both(case, adapter):
+    """Weights with an adapter beside them, which names a base that is not to be used."""
+    change_settings(adapter, base_model_name_or_path="./elsewhere")
+    return shutil.copytree(case.model, adapter, dirs_exist_ok=True)
+
+
+def test_an_adapter_beside_weights_is_applied_as_in_transformers(tmp_path, case, both):
+    expected = loss_in_transformers(both, case.records)
+    assert loss_in_tiercel(case.model, case) != expected
+    assert loss_in_tiercel(both, case) == expected
+    assert loss_in_tiercel(tiercel.merge(both, out=tmp_path / "merged"), case) == expected
+
+    still = OPTIONS | {"steps": 1, "lr": 0, "batch_size": len(case.records), "overwrite": True}
+    further = tiercel.train(both, case.data, out=tmp_path / "further", lora=5, **still).out
+    assert read_settings(further)["base_model_name_or_path"] == str(both)
+    assert loss_in_tiercel(further, case) == loss_in_transformers(further, case.records) == expected
+
+    # Left beside the new weights, the adapter would be applied a second time.
+    tiercel.train(both, case.data, out=both, **still)
+    assert read_metrics(both)[0]["loss"] == expected
+    assert loss_in_tiercel(both, case) == loss_in_transformers(both, case.records) == expected
+
+
+def test_a_new_adapter_is_not_applied_to_the_weights_that_it_replaces(tmp_path, case, adapter):
+    out = make_model(tmp_path / "out", FAMILIES["qwen2"])
+    (out / "pytorch_model.bin").write_text("")
+    tiercel.train(adapter, case.data, out=out, overwrite=True, lora=5, **OPTIONS | {"lr": 0})
+    expected = loss_in_transformers(adapter, case.records)
+    assert loss_in_tiercel(out, case) == loss_in_transformers(out, case.records) == expected
+
+
 def test_an_adapter_and_its_base_come_from_the_hub(tmp_path, case, adapter, monkeypatch):
+    # transformers takes no weights from an adapter's repository.
+    shutil.copytree(make_model(tmp_path / "other", FAMILIES["qwen2"]), adapter, dirs_exist_ok=True)
     change_settings(adapter, base_model_name_or_path="a/base", revision="older")
     repositories = {"a/adapter": adapter, "a/base": case.model}
 

@@ -189,7 +189,7 @@ def test_short_and_empty_rows_train_as_in_pytorch(tmp_path, precision, tolerance
 
 
 def test_lora_trains_as_in_peft(case, tmp_path):
-    adapter = adapters.make_adapter(tmp_path / "adapter", case.model)
+    adapter = adapters.make_adapter(tmp_path / "adapter", case.model, tokens=[7, 0, 1])
     job = Job(Case(adapter, case.data, case.records), tmp_path / "out", {"lora": 5})
     job.train()
     assert_agree(adapters.read_run(job.out), adapters.train_in_peft(case, adapter, **SHORT))

@@ -23,6 +23,7 @@ from tiercel.ranks.job import (
     run_as_rank,
 )
 from tiercel.report import Reporter
+from tiercel.token_rows import choose_token_rows
 
 
 def plan(
@@ -111,6 +112,8 @@ def _engine_values(
     if chosen.canaries:
         reporter.warning("the plan's steps leave out the few records that --canaries adds")
     with dataset.token_file(sources, source, chosen, budget, reporter) as tokens:
+        if chosen.lora is not None:
+            values["token_rows"] = choose_token_rows(tokens, budget, reporter, has_weights=False)
         yield values | {"tokens": tokens.path}
 
 

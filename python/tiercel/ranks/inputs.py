@@ -24,6 +24,8 @@ class Inputs:
     eval_tokens: Path | None = None
     caller_options: dict[str, str] | None = None
     """What checkpoints keep for `--resume`. Only the first rank needs it."""
+    token_rows: list[int] | None = None
+    """The ids whose rows of the embedding and the head are trained beside an adapter."""
 
 
 @contextmanager
@@ -65,12 +67,13 @@ def _describe(inputs: Inputs) -> dict[str, object]:
     weights = [file for path in paths.values() for file in sorted(path.glob("*.safetensors"))]
     files = [*paths.values(), inputs.model / "config.json", *weights]
     sizes = [os.path.getsize(file) for file in files if os.path.isfile(file)]
-    return {"paths": {name: str(path) for name, path in paths.items()}, "sizes": sizes}
+    names = {name: str(path) for name, path in paths.items()}
+    return {"paths": names, "sizes": sizes, "token_rows": inputs.token_rows}
 
 
 def _inputs_of(offer: dict[str, Any]) -> Inputs:
     paths: dict[str, Any] = {name: Path(path) for name, path in offer["paths"].items()}
-    return Inputs(**paths)
+    return Inputs(**paths, token_rows=offer["token_rows"])
 
 
 def _exchange(job: _engine.Job, value: object) -> list[Any]:

@@ -31,7 +31,8 @@ target_sources(
           step_counter.cpp
           stream_feeder.cpp
           trace.cpp
-          train.cpp)
+          train.cpp
+          untrained_rows.cpp)
 add_subdirectory(checkpoint)
 
 set_source_files_properties(check/device_check.cpp TARGET_DIRECTORY tiercel

@@ -42,9 +42,8 @@ void write_model(const ModelConfig& config, WeightSource& weights, const ModelFo
 void merge_adapter(const TrainOptions& options, Observer& observer) {
   check_output(options);
   const ModelConfig config = read_model_config(options.model);
-  const auto weights = open_weights(
-      options.model, config, [&](const std::string& message) { observer.warning(message); },
-      options.adapter);
+  const auto weights = open_model_weights(
+      options, config, [&](const std::string& message) { observer.warning(message); });
   write_model(config, *weights, output_folder(options, *weights), "merging", observer);
 }
 

@@ -9,7 +9,11 @@ namespace tiercel {
 /// settings of LoRA that cannot work.
 ModelConfig resolve_model(const TrainOptions& options);
 
-/// The weights that a run starts from, those of `model`'s adapters among them.
+/// The weights of `options.model`, with its adapter as `open_weights` applies it.
+std::unique_ptr<WeightSource> open_model_weights(const TrainOptions& options,
+                                                 const ModelConfig& model, const Warn& warn);
+
+/// The weights that a run computes with at its start, those of `model`'s adapters among them.
 std::unique_ptr<WeightSource> open_starting_weights(const TrainOptions& options,
                                                     const ModelConfig& model, const Warn& warn);
 

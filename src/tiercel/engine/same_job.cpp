@@ -93,6 +93,8 @@ std::vector<Fact> facts_of(const TrainOptions& options, const Settings& settings
       {"--from-scratch", flag(options.from_scratch)},
       {"--lora, --lora-alpha or --lora-targets",
        settings.model.lora ? describe(settings.model.lora) : "off"},
+      {"the trained tokens", fmt::format("{}", fmt::join(options.lora.token_rows, ",")),
+       OnResume::fixed, ""},
       {"--seed", text(options.seed)},
       // Random weights follow from the seed, though not to the bit on every machine.
       {"the model's weights", options.from_scratch ? "random" : sample(settings.model, weights),

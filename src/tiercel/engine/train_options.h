@@ -23,6 +23,8 @@ struct LoraOptions {
   std::optional<double> alpha;       ///< Twice the rank if unset.
   std::vector<std::string> targets;  ///< As peft's `target_modules`; empty is "all-linear".
   std::filesystem::path base_name;   ///< What the adapter calls its base, if not `model`.
+  /// Ids whose rows of the embedding and the head are trained too, as `choose_token_rows` gives.
+  std::vector<int64_t> token_rows;
 };
 
 /// One training run. Whatever is unset is chosen from the data, the model and the machine.

@@ -23,12 +23,19 @@ enum class Role : uint8_t;
 /// The layer and role of each matrix that has an adapter.
 using LoraTargets = std::set<std::pair<int, Role>>;
 
+/// The ids whose rows an adapter replaces with its own: peft's `trainable_token_indices`.
+struct TrainedTokens {
+  std::vector<int64_t> embedding;
+  std::vector<int64_t> head;  ///< Empty if the head is tied, and so shares the embedding's.
+};
+
 /// Low-rank adapters: a target W acts as W + scale · B · A.
 struct LoraConfig {
   int64_t rank = 0;  ///< 0 for none.
   double alpha = 0;
   bool rank_stabilized = false;  ///< peft's `use_rslora`.
   LoraTargets targets;
+  TrainedTokens tokens;
 
   explicit operator bool() const { return rank > 0; }
   float scale() const {

@@ -50,6 +50,10 @@ std::vector<TensorId> all_tensors_of(const ModelConfig& config) {
     if (a.role == role) tensors.push_back(a);
     tensors.push_back(factor_of(config, {role, layer}, Factor::b));
   }
+  for (const Role role : {Role::token_embedding, Role::head}) {
+    if (trained_tokens_of(config, role).empty()) continue;
+    tensors.push_back({.role = role, .factor = Factor::token_rows});
+  }
   return tensors;
 }
 

@@ -19,7 +19,7 @@ bool is_adapted(const ModelConfig& config, TensorId tensor);
 /// The A or the B of a matrix. A module's A goes by the first of its roles.
 TensorId factor_of(const ModelConfig& config, TensorId matrix, Factor factor);
 
-/// The model's tensors, and then the adapters' factors.
+/// The model's tensors, and then the adapters' factors and the trained tokens' rows.
 std::vector<TensorId> all_tensors_of(const ModelConfig& config);
 /// What training changes, each once: the adapters' factors, and the model unless it is frozen.
 std::vector<TensorId> trained_tensors_of(const ModelConfig& config);
@@ -36,7 +36,7 @@ LoraTargets choose_targets(const ModelConfig& config, std::span<const std::strin
 /// The shortest `target_modules` of this kind that pick the configuration's targets.
 std::vector<std::string> target_names(const ModelConfig& config);
 
-/// Equal for equal settings, and for no others.
+/// Equal for an equal rank, scale and targets, and for no others.
 std::string describe(const LoraConfig& lora);
 
 }  // namespace tiercel

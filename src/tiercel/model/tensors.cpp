@@ -40,10 +40,19 @@ bool is_norm(Role role) {
          role == Role::mlp_norm || role == Role::final_norm;
 }
 
+std::span<const int64_t> trained_tokens_of(const ModelConfig& config, Role role) {
+  if (role == Role::token_embedding) return config.lora.tokens.embedding;
+  if (role == Role::head) return config.lora.tokens.head;
+  return {};
+}
+
 TensorShape shape_of(const ModelConfig& config, TensorId tensor) {
   const TensorShape shape = weight_shape(config, tensor.role);
   if (tensor.factor == Factor::a) return {config.lora.rank, shape.cols};
   if (tensor.factor == Factor::b) return {shape.rows, config.lora.rank};
+  if (tensor.factor == Factor::token_rows) {
+    return {std::ssize(trained_tokens_of(config, tensor.role)), shape.cols};
+  }
   return {shape.rows, tensor.bias ? 1 : shape.cols};
 }
 

@@ -28,8 +28,9 @@ enum class Role : uint8_t {
 
 bool is_norm(Role role);
 
-/// The two matrices of an adapter: A is rank × inputs, and B is outputs × rank.
-enum class Factor : uint8_t { none, a, b };
+/// The parts of an adapter. A is rank × inputs, and B is outputs × rank. For the embedding and the
+/// head, `token_rows` has a row for each trained token.
+enum class Factor : uint8_t { none, a, b, token_rows };
 
 /// A tensor of the decoder, whatever a family's files call it and however they lay it out.
 struct TensorId {
@@ -45,6 +46,9 @@ struct TensorShape {
   int64_t rows = 0;
   int64_t cols = 0;
 };
+
+/// The ids of a role's `token_rows`, in the order of those rows. Most roles have none.
+std::span<const int64_t> trained_tokens_of(const ModelConfig& config, Role role);
 
 TensorShape shape_of(const ModelConfig& config, TensorId tensor);
 

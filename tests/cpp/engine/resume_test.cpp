@@ -196,7 +196,7 @@ TEST_F(Resume, AnAdapterContinuesAndExports) {
   fs::rename(options.model, path() / "base");
   options.model = path() / "base";
   options.from_scratch = false;
-  options.lora = {.rank = 3, .targets = {"q_proj", "down_proj"}};
+  options.lora = {.rank = 3, .targets = {"q_proj", "down_proj"}, .token_rows = {5, 1, 2}};
   run(options, 3, 2);
   resume(2);
   expect_same_as(undisturbed(2));

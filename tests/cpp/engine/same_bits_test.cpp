@@ -89,7 +89,8 @@ TEST(SameBits, WhenOwnersLookUpTokens) {
   }
 }
 
-/// Freezes the model. Odd seeds adapt every projection, and even ones about half of them.
+/// Freezes the model. Odd seeds adapt every projection, and even ones about half of them. Most
+/// train some tokens' rows too.
 Settings adapted_settings(uint64_t seed) {
   Settings settings = varied_settings(seed);
   ModelConfig& model = settings.model;
@@ -99,6 +100,8 @@ Settings adapted_settings(uint64_t seed) {
   for (const TensorId matrix : projections_of(model)) {
     if (seed % 2 == 1 || random() % 2 == 0) model.lora.targets.emplace(matrix.layer, matrix.role);
   }
+  if (seed % 3 != 1) model.lora.tokens.embedding = {model.vocabulary - 1, 1, 2};
+  if (seed % 3 == 2 && !model.tied_embeddings) model.lora.tokens.head = {2, 3};
   return settings;
 }
 

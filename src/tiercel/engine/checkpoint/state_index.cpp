@@ -19,6 +19,7 @@ static_assert(kRoleNames.size() == static_cast<size_t>(Role::head) + 1);
 constexpr int64_t kMostSide = int64_t{1} << 30;
 
 std::string_view kind_of(TensorId tensor) {
+  if (tensor.factor == Factor::token_rows) return "token_rows";
   if (tensor.factor != Factor::none) return tensor.factor == Factor::a ? "lora_a" : "lora_b";
   return tensor.bias ? "bias" : "weight";
 }

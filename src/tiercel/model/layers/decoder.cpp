@@ -18,6 +18,7 @@ Decoder::Decoder(const ModelConfig& config, const Grid& grid)
     : table_(config, grid), embedding_(table_), blocks_(make_blocks()), head_(table_, embedding_) {
   end_stage();
   if (!config.tied_embeddings) return;
+  if (const auto rows = head_.projection().trained.parameter()) stages_.back().push_back(*rows);
   for (const Tile& tile : head_.projection().tiles) stages_.back().push_back(tile.parameter);
 }
 

@@ -10,7 +10,7 @@ using IdsOf = Value MicroBatch::*;
 void look_up(const Pass& pass, const IdTable& table, IdsOf ids, std::span<const MicroBatch> batches,
              std::span<const Value> hidden) {
   for (const Tile& tile : table.tiles) {
-    const Value weights = pass.parameters.weights(tile.parameter);
+    const Value weights = table.weights(pass, tile);
     for (size_t i = 0; i < batches.size(); ++i) {
       add_lookup(pass.program, weights, table.first_id + tile.rows.begin, batches[i].*ids,
                  hidden[i]);
@@ -57,7 +57,7 @@ void add_lookup_backward(Program& program, Value gradient, int64_t first_id, int
   }
 }
 
-IdTable::IdTable(ParameterTable& table, Role role) {
+IdTable::IdTable(ParameterTable& table, Role role) : trained(table, role) {
   const TensorRows ids = table.share_of({role}, Axis::x);
   const Range hidden = table.grid().share(Axis::y, table.config().hidden);
   first_id = ids.rows.begin;
@@ -94,6 +94,11 @@ void Embedding::backward(const Pass& pass, std::span<const MicroBatch> batches,
   } else {
     look_up_backward(pass, tokens_, padding_token_, &MicroBatch::ids, batches, dhidden);
   }
+  for (size_t i = 0; i < batches.size(); ++i) {
+    tokens_.trained.add_lookup_gradient(pass, tokens_.ids(), padding_token_, batches[i].ids,
+                                        dhidden[i]);
+  }
+  tokens_.trained.finish(pass);
   look_up_backward(pass, positions_, -1, &MicroBatch::positions, batches, dhidden);
 }
 

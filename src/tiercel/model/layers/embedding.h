@@ -3,7 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "tiercel/model/layers/pass.h"
+#include "tiercel/model/layers/token_rows.h"
 
 namespace tiercel {
 
@@ -13,10 +13,16 @@ class OwnerAccess;
 struct IdTable {
   int64_t first_id = 0;
   int64_t width = 0;
+  TokenRows trained;
   std::vector<Tile> tiles;
 
   IdTable() = default;
   IdTable(ParameterTable& table, Role role);
+
+  Range ids() const { return {first_id, first_id + tiles.back().rows.end}; }
+  Value weights(const Pass& pass, const Tile& tile) const {
+    return trained.applied_to(pass, tile.parameter, first_id + tile.rows.begin);
+  }
 };
 
 /// Adds to each row of `hidden` the row of its id, if `table` has it.

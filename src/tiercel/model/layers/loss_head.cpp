@@ -38,10 +38,8 @@ Value spread_over_tokens(Program& program, const MicroBatch& batch, Value gradie
   return all;
 }
 
-void project(const Pass& pass, const Tile& tile, Value x, Value logits) {
-  multiply(
-      pass.program, "logits",
-      {.a = x, .b = pass.parameters.weights(tile.parameter), .c = logits, .transpose_b = true});
+void project(const Pass& pass, Value weights, Value x, Value logits) {
+  multiply(pass.program, "logits", {.a = x, .b = weights, .c = logits, .transpose_b = true});
 }
 
 }  // namespace
@@ -86,7 +84,9 @@ std::vector<LossHead::Saved> LossHead::forward(const Pass& pass,
 Value LossHead::logits(const Pass& pass, Value hidden) const {
   const Value x = norm_.forward(pass, hidden).y;
   const Value all = pass.program.temporary(DType::f32, x.rows, projection_.tiles.back().rows.end);
-  for (const Tile& tile : projection_.tiles) project(pass, tile, x, all.slice_cols(tile.rows));
+  for (const Tile& tile : projection_.tiles) {
+    project(pass, projection_.weights(pass, tile), x, all.slice_cols(tile.rows));
+  }
   return all;
 }
 
@@ -95,7 +95,7 @@ LossHead::Exponentials LossHead::score(const Pass& pass, const MicroBatch& batch
   Program& program = pass.program;
   // Logits stay in fp32: GPT-2's lie near -100, where bf16 moves in steps of a half.
   const Value logits = program.temporary_like(x, DType::f32, tile.rows.size());
-  project(pass, tile, x, logits);
+  project(pass, projection_.weights(pass, tile), x, logits);
   program.all_reduce("sum logits", Axis::y, logits);
   const Exponentials result{program.temporary_like(x, pass.dtype, logits.cols),
                             program.temporary(DType::f32, 1, x.rows).within(nullptr, x.used_rows)};
@@ -135,15 +135,18 @@ std::vector<Value> LossHead::backward(const Pass& pass, std::span<const MicroBat
     gradients.push_back(program.temporary_like(one.input, DType::f32, one.input.cols));
   }
   for (size_t index = 0; index < projection_.tiles.size(); ++index) {
-    const ParameterId parameter = projection_.tiles[index].parameter;
+    const Tile& tile = projection_.tiles[index];
+    const ParameterId parameter = tile.parameter;
     for (size_t i = 0; i < batches.size(); ++i) {
       const Value dlogits = logit_gradient(pass, batches[i], index, saved[i], scale);
       multiply(program, "input gradient",
                {.a = dlogits,
-                .b = pass.parameters.weights(parameter),
+                .b = projection_.weights(pass, tile),
                 .c = gradients[i],
                 .addend = index == 0 ? Value{} : gradients[i]});
       pass.parameters.add_product(parameter, dlogits, saved[i].normalized.y);
+      projection_.trained.add_head_gradient(pass, projection_.first_id + tile.rows.begin, dlogits,
+                                            saved[i].normalized.y);
     }
     if (tied_) {
       pass.parameters.pause(parameter);
@@ -151,6 +154,7 @@ std::vector<Value> LossHead::backward(const Pass& pass, std::span<const MicroBat
       pass.parameters.finish(parameter);
     }
   }
+  if (!tied_) projection_.trained.finish(pass);
   for (size_t i = 0; i < batches.size(); ++i) {
     program.all_reduce("sum input gradients", Axis::x, gradients[i]);
     norm_.backward(pass, batches[i], saved[i].input, saved[i].normalized.stats, gradients[i],

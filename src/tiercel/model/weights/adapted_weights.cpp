@@ -32,6 +32,18 @@ void add_product(std::span<const float> b, const float* a, float scale, std::spa
   }
 }
 
+/// Overwrites those rows of a block of the model's that the adapter has its own for.
+void replace_token_rows(StoredAdapter& adapter, const TensorBlock& block, std::span<float> values) {
+  const auto ids = trained_tokens_of(adapter.config(), block.tensor.role);
+  const TensorId rows{.role = block.tensor.role, .factor = Factor::token_rows};
+  const int64_t width = block.cols.size();
+  for (int64_t row = 0; row < std::ssize(ids); ++row) {
+    if (!block.rows.contains(ids[row])) continue;
+    adapter.read({rows, {row, row + 1}, block.cols},
+                 values.subspan((ids[row] - block.rows.begin) * width, width));
+  }
+}
+
 class MergedWeights final : public WeightSource {
  public:
   MergedWeights(std::unique_ptr<WeightSource> base, std::unique_ptr<StoredAdapter> adapter)
@@ -39,6 +51,7 @@ class MergedWeights final : public WeightSource {
 
   void read(const TensorBlock& block, std::span<float> values) override {
     base_->read(block, values);
+    replace_token_rows(*adapter_, block, values);
     const ModelConfig& config = adapter_->config();
     if (!is_adapted(config, block.tensor)) return;
     const int64_t rank = config.lora.rank;
@@ -72,10 +85,15 @@ class MergedWeights final : public WeightSource {
 
 class WeightsWithFactors final : public WeightSource {
  public:
-  WeightsWithFactors(std::unique_ptr<WeightSource> base, std::unique_ptr<WeightSource> factors)
-      : base_(std::move(base)), factors_(std::move(factors)) {}
+  WeightsWithFactors(ModelConfig config, std::unique_ptr<WeightSource> base,
+                     std::unique_ptr<WeightSource> factors, StoredAdapter* stored)
+      : config_(std::move(config)),
+        base_(std::move(base)),
+        factors_(std::move(factors)),
+        stored_(stored) {}
 
   void read(const TensorBlock& block, std::span<float> values) override {
+    if (block.tensor.factor == Factor::token_rows) return read_token_rows(block, values);
     (block.tensor.factor == Factor::none ? base_ : factors_)->read(block, values);
   }
 
@@ -83,8 +101,22 @@ class WeightsWithFactors final : public WeightSource {
   DType dtype() const override { return factors_->dtype(); }
 
  private:
+  /// A row that no stored adapter has yet starts as the model's own.
+  void read_token_rows(const TensorBlock& block, std::span<float> values) {
+    const auto ids = trained_tokens_of(config_, block.tensor.role);
+    const int64_t width = block.cols.size();
+    for (const int64_t id : ids.subspan(block.rows.begin, block.rows.size())) {
+      const TensorBlock row{{block.tensor.role}, {id, id + 1}, block.cols};
+      base_->read(row, values.first(width));
+      if (stored_ != nullptr) replace_token_rows(*stored_, row, values.first(width));
+      values = values.subspan(width);
+    }
+  }
+
+  ModelConfig config_;
   std::unique_ptr<WeightSource> base_;
   std::unique_ptr<WeightSource> factors_;
+  StoredAdapter* stored_;  ///< `factors_` itself, or null if those are new.
 };
 
 }  // namespace
@@ -94,9 +126,17 @@ std::unique_ptr<WeightSource> merged_weights(std::unique_ptr<WeightSource> base,
   return std::make_unique<MergedWeights>(std::move(base), std::move(adapter));
 }
 
-std::unique_ptr<WeightSource> with_factors(std::unique_ptr<WeightSource> base,
-                                           std::unique_ptr<WeightSource> factors) {
-  return std::make_unique<WeightsWithFactors>(std::move(base), std::move(factors));
+std::unique_ptr<WeightSource> with_stored_factors(const ModelConfig& config,
+                                                  std::unique_ptr<WeightSource> base,
+                                                  std::unique_ptr<StoredAdapter> adapter) {
+  StoredAdapter* stored = adapter.get();
+  return std::make_unique<WeightsWithFactors>(config, std::move(base), std::move(adapter), stored);
+}
+
+std::unique_ptr<WeightSource> with_new_factors(const ModelConfig& config,
+                                               std::unique_ptr<WeightSource> base, uint64_t seed) {
+  return std::make_unique<WeightsWithFactors>(config, std::move(base), random_weights(config, seed),
+                                              nullptr);
 }
 
 }  // namespace tiercel

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <array>
 #include <nlohmann/json.hpp>
+#include <set>
 
+#include "tiercel/model/families.h"
 #include "tiercel/model/json_object.h"
 #include "tiercel/model/lora.h"
 #include "tiercel/model/weights/layout.h"
@@ -15,9 +17,11 @@ constexpr std::string_view kNotImplemented =
     "which is not implemented. Merge the adapter in peft with merge_and_unload, and give Tiercel "
     "that model.";
 
+constexpr const char* kTokensKey = "trainable_token_indices";
+
 constexpr auto kReadKeys = std::to_array<std::string_view>(
     {"peft_type", "task_type", "base_model_name_or_path", "revision", "r", "lora_alpha",
-     "use_rslora", "lora_dropout", "bias", "init_lora_weights"});
+     "use_rslora", "lora_dropout", "bias", "init_lora_weights", kTokensKey});
 
 /// These say which modules have tensors, or matter only beside a setting that is refused. Every
 /// other key must be unset, so that what a later peft adds is refused too.
@@ -53,6 +57,49 @@ void refuse_unimplemented(const JsonObject& settings) {
   }
 }
 
+/// Whether `name` is the whole or the last part of what some family calls this role's module.
+bool names_module(const std::string& name, Role role) {
+  return std::ranges::any_of(families(), [&](const Family& family) {
+    return ("." + module_name({.family = std::string(family.model_type)}, {role}))
+        .ends_with("." + name);
+  });
+}
+
+std::vector<int64_t> read_ids(const JsonObject& settings, std::string_view key) {
+  std::vector<int64_t> ids = settings.sizes(key);
+  if (std::set(ids.begin(), ids.end()).size() < ids.size()) {
+    settings.refuse(key, "but must name each token once.");
+  }
+  return ids;
+}
+
+/// A list is for the embedding, and an object has a list for each module.
+TrainedTokens read_trained_tokens(const JsonObject& settings) {
+  if (!settings.is_set(kTokensKey)) return {};
+  if (!settings.value()[kTokensKey].is_object()) return {read_ids(settings, kTokensKey)};
+  const JsonObject modules = settings.object(kTokensKey);
+  TrainedTokens tokens;
+  for (const std::string& name : modules.keys()) {
+    const bool is_head = names_module(name, Role::head);
+    if (!is_head && !names_module(name, Role::token_embedding)) {
+      modules.refuse(name, kNotImplemented);
+    }
+    (is_head ? tokens.head : tokens.embedding) = read_ids(modules, name);
+  }
+  return tokens;
+}
+
+nlohmann::json exported_tokens(const ModelConfig& config) {
+  if (config.lora.tokens.head.empty()) return config.lora.tokens.embedding;
+  nlohmann::json modules;
+  for (const Role role : {Role::token_embedding, Role::head}) {
+    for (const int64_t id : trained_tokens_of(config, role)) {
+      modules[module_name(config, {role})].push_back(id);
+    }
+  }
+  return modules;
+}
+
 }  // namespace
 
 AdapterConfig read_adapter_config(const std::filesystem::path& folder) {
@@ -62,7 +109,8 @@ AdapterConfig read_adapter_config(const std::filesystem::path& folder) {
   return {.base = {settings.text("base_model_name_or_path", ""), settings.text("revision", "")},
           .lora = {.rank = settings.integer("r", 1, kMostLoraRank, 8),
                    .alpha = settings.number("lora_alpha", 0, kMostLoraAlpha, 8),
-                   .rank_stabilized = settings.flag("use_rslora", false)},
+                   .rank_stabilized = settings.flag("use_rslora", false),
+                   .tokens = read_trained_tokens(settings)},
           .dropout = settings.number("lora_dropout", 0, 1, 0)};
 }
 
@@ -82,6 +130,8 @@ std::string exported_adapter_config(const ModelConfig& config, const BaseModel& 
   output["use_rslora"] = lora.rank_stabilized;
   output["lora_dropout"] = 0.0;
   output["target_modules"] = target_names(config);
+  // Without the key, a plain adapter also loads in versions of peft that do not know it.
+  if (const Json tokens = exported_tokens(config); !tokens.empty()) output[kTokensKey] = tokens;
   output["fan_in_fan_out"] = is_stored_transposed(config, Role::query);
   output["bias"] = "none";
   output["inference_mode"] = true;

@@ -18,7 +18,8 @@ struct AdapterConfig {
   double dropout = 0;
 };
 
-/// Throws a UserError that names any setting which makes more of the adapter than plain LoRA.
+/// Throws a UserError that names any setting which makes more of the adapter than plain LoRA and
+/// trained tokens.
 AdapterConfig read_adapter_config(const std::filesystem::path& folder);
 
 /// The text of adapter_config.json for `config.lora`.

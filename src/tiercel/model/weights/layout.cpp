@@ -38,6 +38,10 @@ bool is_stored_transposed(const ModelConfig& config, Role role) {
 std::string stored_name(const ModelConfig& config, TensorId tensor) {
   const std::string module = module_name(config, tensor);
   if (tensor.factor == Factor::none) return module + (tensor.bias ? ".bias" : ".weight");
+  if (tensor.factor == Factor::token_rows) {
+    // Despite this name, peft stores the rows themselves.
+    return fmt::format("base_model.model.{}.token_adapter.trainable_tokens_delta", module);
+  }
   return fmt::format("base_model.model.{}.lora_{}.weight", module,
                      tensor.factor == Factor::a ? 'A' : 'B');
 }

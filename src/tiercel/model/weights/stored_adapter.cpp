@@ -38,6 +38,29 @@ LoraTargets targets_in(const SafetensorsEntries& entries, const ModelConfig& con
   return targets;
 }
 
+/// Leaves a tied head without a list of its own.
+void fit_trained_tokens(ModelConfig& config, const std::string& file) {
+  TrainedTokens& tokens = config.lora.tokens;
+  if (config.tied_embeddings && !tokens.head.empty()) {
+    if (tokens.head != tokens.embedding) {
+      throw UserError(
+          "{}: `trainable_token_indices` gives the head other tokens than the embedding, which "
+          "this model ties to it. Train the adapter in peft with one list for both.",
+          file);
+    }
+    tokens.head.clear();
+  }
+  for (const Role role : {Role::token_embedding, Role::head}) {
+    for (const int64_t id : trained_tokens_of(config, role)) {
+      if (id < config.vocabulary) continue;
+      throw UserError(
+          "{}: `trainable_token_indices` has the id {}, but the base model has {} tokens. Check "
+          "the base model. If it was resized, merge the adapter in peft, and give Tiercel that.",
+          file, id, config.vocabulary);
+    }
+  }
+}
+
 FileMatrix take(SafetensorsEntries& entries, const StoredTensor& tensor, const std::string& file) {
   const auto node = entries.extract(tensor.name);
   if (node.empty()) {
@@ -50,8 +73,8 @@ FileMatrix take(SafetensorsEntries& entries, const StoredTensor& tensor, const s
   }
   if (entry.shape != tensor.shape) {
     throw UserError(
-        "{}: tensor {} has shape [{}], but `r` and the base model call for [{}]. Check that the "
-        "adapter was trained on this base model.",
+        "{}: tensor {} has shape [{}], but its settings and the base model call for [{}]. Check "
+        "that the adapter was trained on this base model.",
         file, tensor.name, printable(fmt::format("{}", fmt::join(entry.shape, ", "))),
         fmt::join(tensor.shape, ", "));
   }
@@ -64,6 +87,7 @@ StoredAdapter::StoredAdapter(const fs::path& folder, ModelConfig model)
     : config_(std::move(model)), layout_(config_, {}) {
   config_.frozen = true;
   config_.lora = read_adapter_config(folder).lora;
+  fit_trained_tokens(config_, folder / kAdapterConfigName);
   SafetensorsEntries entries = read_entries(folder);
   config_.lora.targets = targets_in(entries, config_);
   layout_ = FileLayout(config_, trained_tensors_of(config_));

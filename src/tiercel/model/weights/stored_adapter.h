@@ -7,7 +7,7 @@ namespace tiercel {
 /// The factors in a folder that peft or Tiercel saved, read block by block.
 class StoredAdapter final : public WeightSource {
  public:
-  /// Throws a UserError unless the folder holds plain LoRA that fits `model`.
+  /// Throws a UserError unless the folder holds LoRA that fits `model`.
   StoredAdapter(const std::filesystem::path& folder, ModelConfig model);
 
   /// The model, with the adapter's settings and targets as its `lora`.

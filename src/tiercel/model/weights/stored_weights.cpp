@@ -5,7 +5,6 @@
 
 #include "tiercel/model/families.h"
 #include "tiercel/model/weights/adapted_weights.h"
-#include "tiercel/model/weights/adapter_config.h"
 #include "tiercel/model/weights/safetensors.h"
 #include "tiercel/model/weights/weights.h"
 
@@ -146,18 +145,13 @@ class StoredWeights final : public WeightSource {
 }  // namespace
 
 std::unique_ptr<WeightSource> open_weights(const std::filesystem::path& folder,
-                                           const ModelConfig& config, const Warn& warn,
+                                           const ModelConfig& config,
                                            const std::filesystem::path& adapter) {
   auto weights = std::make_unique<StoredWeights>(folder, config);
-  if (!adapter.empty()) {
-    auto factors = std::make_unique<StoredAdapter>(adapter, config);
-    return config.lora ? with_factors(std::move(weights), std::move(factors))
-                       : merged_weights(std::move(weights), std::move(factors));
-  }
-  if (std::error_code ignored; warn && exists(folder / kAdapterConfigName, ignored)) {
-    warn(fmt::format("{} also holds an adapter, which Tiercel does not apply", folder.string()));
-  }
-  return weights;
+  if (adapter.empty()) return weights;
+  auto factors = std::make_unique<StoredAdapter>(adapter, config);
+  return config.lora ? with_stored_factors(config, std::move(weights), std::move(factors))
+                     : merged_weights(std::move(weights), std::move(factors));
 }
 
 }  // namespace tiercel

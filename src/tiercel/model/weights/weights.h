@@ -36,7 +36,7 @@ class WeightSource {
 /// they are whole and agree with `config`. The peft folder `adapter`, if there is one, gives the
 /// factors of `config.lora`, or without those is added to the weights.
 std::unique_ptr<WeightSource> open_weights(const std::filesystem::path& folder,
-                                           const ModelConfig& config, const Warn& warn,
+                                           const ModelConfig& config,
                                            const std::filesystem::path& adapter = {});
 
 /// The family's initialization, and peft's for adapters. A value depends on the seed and its place,
