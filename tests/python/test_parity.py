@@ -3,9 +3,11 @@
 import pydoc_data.topics
 
 import pytest
+import torch
 import transformers
 
 import tiercel
+from autocast import WidenedProducts, with_autocast
 from reference import (
     FAMILIES,
     OPTIONS,
@@ -153,18 +155,58 @@ def test_records_and_rows_without_a_target_do_not_count(tmp_path, capfd):
     assert "3 of 5 records" in capfd.readouterr().err
 
 
-def test_real_gpt2_in_bf16_stays_within_a_percent_of_fp32(tmp_path):
+def with_offset_columns(model):
+    """As in GPT-2, two columns of the token table barely vary, and the head magnifies them."""
+    loaded = load_model(model)
+    body, columns = loaded.transformer, [7, 30]
+    body.wte.weight.data[:, columns] = body.wte.weight.data[:, columns] / 100 - 0.3
+    body.ln_f.bias.data[columns] = 300
+    loaded.save_pretrained(model)
+
+
+def test_columns_that_bf16_cannot_resolve_are_trained_resumed_and_saved(tmp_path):
+    case = Case.make(tmp_path, "gpt2")
+    with_offset_columns(case.model)
+    changes = {"lr": 1e-4, "precision": "bf16", "save_every": 4, "keep_checkpoints": 2}
+    run, reference = train(case, tmp_path / "out", **changes), case.reference(**changes)
+    assert_agree(run, reference, loss=2e-3, grad_norm=2e-2, weights=2e-2)
+
+    halfway = tmp_path / "out/checkpoints/step-000004"
+    train(case, tmp_path / "resumed", resume_from=halfway, **changes)
+    tiercel.export(tmp_path / "out", out=tmp_path / "exported")
+    for other in ("resumed", "exported"):
+        weights = load_model(tmp_path / other).state_dict()
+        torch.testing.assert_close(weights, run.weights, rtol=0, atol=0)
+
+
+def test_a_checkpoint_without_centred_columns_goes_on_without(tmp_path):
+    case = Case.make(tmp_path, "gpt2")
+    with_offset_columns(case.model)
+    train(case, tmp_path / "out", lr=0, steps=1, save_every=1)
+    changes = {"precision": "bf16", "resume": True, "allow_changes": True}
+    run = train(case, tmp_path / "out", lr=0, steps=2, **changes)
+    torch.testing.assert_close(run.weights, load_model(case.model).state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("topic", "seq_len"), [("specialnames", 256), ("execmodel", 32)], ids=["indented", "short"]
+)
+def test_each_step_of_real_gpt2_in_bf16_stays_close_to_fp32(tmp_path, topic, seq_len):
+    """Within 1%, or within the worst step of PyTorch's autocast where that is further off."""
     name = "openai-community/gpt2"
-    options = OPTIONS | {"steps": 30, "seq_len": 256, "batch_size": 1, "lr": 5e-5, "clip": 1}
-    # Without its indentation, which would make the loss hang on how one token's row is rounded.
-    text = " ".join(pydoc_data.topics.topics["specialnames"].split())
+    options = OPTIONS | {"steps": 30, "seq_len": seq_len, "batch_size": 1, "lr": 5e-5, "clip": 1}
+    text = pydoc_data.topics.topics[topic]
     ids = transformers.AutoTokenizer.from_pretrained(name)(text).input_ids
-    records = [ids[256 * step : 256 * (step + 1)] for step in range(30)]
+    records = [ids[seq_len * step : seq_len * (step + 1)] for step in range(30)]
+    batches = [[record] for record in records]
     data = write_records(tmp_path / "data.jsonl", records)
     tiercel.train(name, data, out=tmp_path / "out", **options | {"precision": "bf16"})
-    reference = train_reference(name, [[record] for record in records], options)
     losses = [step["loss"] for step in read_metrics(tmp_path / "out")]
-    # One step of so few tokens can come close to the limit by the luck of rounding alone.
-    for first in range(0, 30, 3):
-        found, expected = (sum(run[first : first + 3]) for run in (losses, reference.losses))
-        assert found == pytest.approx(expected, rel=0.01)
+    exact = train_reference(name, batches, options).losses
+
+    limit = 0.01
+    if losses != pytest.approx(exact, rel=limit):
+        with WidenedProducts():
+            mixed = train_reference(with_autocast(load_model(name)), batches, options).losses
+        limit = max(limit, *(abs(one / other - 1) for one, other in zip(mixed, exact, strict=True)))
+    assert losses == pytest.approx(exact, rel=limit)

@@ -6,6 +6,7 @@
 #include "tiercel/model/lora.h"
 #include "tiercel/model/weights/adapted_weights.h"
 #include "tiercel/model/weights/adapter_config.h"
+#include "tiercel/model/weights/centring.h"
 
 namespace tiercel {
 namespace {
@@ -112,7 +113,11 @@ std::unique_ptr<WeightSource> open_starting_weights(const TrainOptions& options,
   if (model.lora && adapter_of(options).empty()) {
     weights = with_new_factors(model, std::move(weights), options.seed);
   }
-  return weights;
+  Centring centring = options.centring.value_or(Centring{});
+  if (!options.centring && options.precision == DType::bf16) {
+    centring = find_centring(model, *weights);
+  }
+  return centred_weights(std::move(weights), std::move(centring));
 }
 
 ModelFolderOptions output_folder(const TrainOptions& options, const WeightSource& weights) {
@@ -120,7 +125,8 @@ ModelFolderOptions output_folder(const TrainOptions& options, const WeightSource
                             .target = options.out,
                             .dtype = options.save_dtype.value_or(weights.dtype()),
                             .adapter = adapter_of(options),
-                            .files = options.model_files};
+                            .files = options.model_files,
+                            .centring = weights.centring()};
   if (!folder.adapter.empty() && !adapter_lies_beside_weights(options)) {
     folder.base = read_adapter_config(folder.adapter).base;
   }

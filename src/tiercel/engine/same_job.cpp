@@ -9,6 +9,7 @@
 #include "tiercel/comm/agreement.h"
 #include "tiercel/core/hash.h"
 #include "tiercel/model/lora.h"
+#include "tiercel/model/weights/centring.h"
 
 namespace tiercel {
 namespace {
@@ -95,6 +96,7 @@ std::vector<Fact> facts_of(const TrainOptions& options, const Settings& settings
        settings.model.lora ? describe(settings.model.lora) : "off"},
       {"the trained tokens", fmt::format("{}", fmt::join(options.lora.token_rows, ",")),
        OnResume::fixed, ""},
+      {kCentringFact, format_centring(weights.centring()), OnResume::fixed, ""},
       {"--seed", text(options.seed)},
       // Random weights follow from the seed, though not to the bit on every machine.
       {"the model's weights", options.from_scratch ? "random" : sample(settings.model, weights),

@@ -79,6 +79,9 @@ struct TrainOptions {
 
   /// Of the run's steps, where `optimizer.warmup_steps` is 0. A share of 0 asks for no warm-up.
   std::optional<double> warmup_share;
+
+  /// The columns of the token table that are held without their mean. A checkpoint sets its own.
+  std::optional<std::map<int64_t, float>> centring;
 };
 
 }  // namespace tiercel

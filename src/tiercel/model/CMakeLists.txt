@@ -11,6 +11,7 @@ target_sources(
           weights/adapted_weights.cpp
           weights/adapter_config.cpp
           weights/block_stream.cpp
+          weights/centring.cpp
           weights/conversion.cpp
           weights/exported_config.cpp
           weights/layout.cpp

@@ -6,6 +6,7 @@
 #include "tiercel/engine/run_files.h"
 #include "tiercel/model/lora.h"
 #include "tiercel/model/weights/adapter_config.h"
+#include "tiercel/model/weights/centring.h"
 
 namespace tiercel {
 namespace {
@@ -54,7 +55,8 @@ int64_t export_checkpoint(const TrainOptions& options, Observer& observer) {
   const Checkpoint checkpoint = find(options.model, observer);
   ModelFolderOptions folder{.source = checkpoint.folder / kModelFilesName,
                             .target = options.out,
-                            .dtype = options.save_dtype.value_or(checkpoint.manifest.save_dtype)};
+                            .dtype = options.save_dtype.value_or(checkpoint.manifest.save_dtype),
+                            .centring = centring_in(checkpoint.manifest.facts)};
   ModelConfig config = read_model_config(folder.source);
   if (const fs::path path = folder.source / kAdapterConfigName; exists(path)) {
     const AdapterConfig adapter = read_adapter_config(folder.source);

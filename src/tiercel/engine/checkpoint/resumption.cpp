@@ -13,6 +13,7 @@
 #include "tiercel/engine/checkpoint/stored_options.h"
 #include "tiercel/engine/run_files.h"
 #include "tiercel/model/json_object.h"
+#include "tiercel/model/weights/centring.h"
 
 namespace tiercel {
 namespace {
@@ -112,6 +113,8 @@ Resumption::Resumption(const TrainOptions& options, const Device* device, Commun
   } else if (wishes.resume) {
     find_newest();
   }
+  if (checkpoint_) options_.centring = centring_in(checkpoint_->manifest.facts);
+  if (record_) options_.centring = centring_in(record_->facts);
   options_.overwrite |= is_own_ || record_.has_value();
 }
 

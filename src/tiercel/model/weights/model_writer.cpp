@@ -13,6 +13,7 @@
 #include "tiercel/model/lora.h"
 #include "tiercel/model/weights/adapter_config.h"
 #include "tiercel/model/weights/block_stream.h"
+#include "tiercel/model/weights/centring.h"
 #include "tiercel/model/weights/exported_config.h"
 #include "tiercel/model/weights/safetensors.h"
 #include "tiercel/model/weights/staging_folder.h"
@@ -241,7 +242,7 @@ std::unique_ptr<ModelWriter> create_model_folder(const ModelConfig& config,
     throw UserError("{} is the base model, which the adapter needs. Choose another --out.",
                     options.target.string());
   }
-  return std::make_unique<FolderWriter>(config, options);
+  return uncentring_writer(std::make_unique<FolderWriter>(config, options), options.centring);
 }
 
 bool holds_model(const fs::path& folder) {

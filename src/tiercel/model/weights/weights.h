@@ -23,6 +23,9 @@ struct TensorBlock {
 /// The most resident memory that a source or a writer uses, whatever the size of a block.
 inline constexpr int64_t kWeightStreamBytes = 2 * kMiB;
 
+/// By column, the mean that is moved from the token table to the position table. See centring.h.
+using Centring = std::map<int64_t, float>;
+
 /// The weights that training starts from, read block by block.
 class WeightSource {
  public:
@@ -30,6 +33,8 @@ class WeightSource {
   virtual void read(const TensorBlock& block, std::span<float> values) = 0;
   /// The dtype that most of the weights are stored in.
   virtual DType dtype() const = 0;
+  /// What saving these weights has to undo.
+  virtual Centring centring() const { return {}; }
 };
 
 /// Opens the single or sharded safetensors of a Hugging Face folder. Throws a UserError unless
@@ -58,6 +63,7 @@ struct ModelFolderOptions {
   std::filesystem::path adapter;
   BaseModel base;                            ///< Named by the folder, if that is an adapter.
   std::map<std::string, std::string> files;  ///< Texts by name, which go before any copy.
+  Centring centring;                         ///< Of the weights that will be given.
 };
 
 /// Writes a Hugging Face folder from blocks that come in any order, each value once. Until

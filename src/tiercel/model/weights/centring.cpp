@@ -1,0 +1,142 @@
+#include "tiercel/model/weights/centring.h"
+
+#include <algorithm>
+#include <cmath>
+#include <sstream>
+#include <utility>
+#include <vector>
+
+#include "tiercel/model/json_object.h"
+
+namespace tiercel {
+namespace {
+
+bool is_centred(TensorId tensor) {
+  return tensor.role == Role::token_embedding || tensor.role == Role::position_embedding;
+}
+
+/// Moves the means from the tokens to the positions, or with a `direction` of -1 back.
+void move_means(const Centring& centring, float direction, const TensorBlock& block,
+                std::span<float> values) {
+  const float sign = block.tensor.role == Role::token_embedding ? -direction : direction;
+  for (const auto& [col, mean] : centring) {
+    if (!block.cols.contains(col)) continue;
+    for (int64_t row = 0; row < block.rows.size(); ++row) {
+      values[row * block.cols.size() + col - block.cols.begin] += sign * mean;
+    }
+  }
+}
+
+class CentredWeights final : public WeightSource {
+ public:
+  CentredWeights(std::unique_ptr<WeightSource> weights, Centring centring)
+      : weights_(std::move(weights)), centring_(std::move(centring)) {}
+
+  void read(const TensorBlock& block, std::span<float> values) override {
+    weights_->read(block, values);
+    if (is_centred(block.tensor)) move_means(centring_, 1, block, values);
+  }
+  DType dtype() const override { return weights_->dtype(); }
+  Centring centring() const override { return centring_; }
+
+ private:
+  std::unique_ptr<WeightSource> weights_;
+  Centring centring_;
+};
+
+class UncentringWriter final : public ModelWriter {
+ public:
+  UncentringWriter(std::unique_ptr<ModelWriter> writer, Centring centring)
+      : writer_(std::move(writer)), centring_(std::move(centring)) {}
+
+  void write(const TensorBlock& block, std::span<const float> values) override {
+    if (!is_centred(block.tensor)) return writer_->write(block, values);
+    const int64_t rows = std::max<int64_t>(1, kPieceValues / block.cols.size());
+    for (int64_t row = block.rows.begin; row < block.rows.end; row += rows) {
+      const TensorBlock part{block.tensor, block.rows.intersect({row, row + rows}), block.cols};
+      const auto given = values.first(part.rows.size() * part.cols.size());
+      piece_.assign(given.begin(), given.end());
+      move_means(centring_, -1, part, piece_);
+      writer_->write(part, piece_);
+      values = values.subspan(given.size());
+    }
+  }
+  std::map<std::string, std::filesystem::path> companions() const override {
+    return writer_->companions();
+  }
+  void commit() override { writer_->commit(); }
+
+ private:
+  static constexpr int64_t kPieceValues = int64_t{32} * 1024;
+
+  std::unique_ptr<ModelWriter> writer_;
+  Centring centring_;
+  std::vector<float> piece_;
+};
+
+}  // namespace
+
+Centring find_centring(const ModelConfig& config, WeightSource& weights) {
+  constexpr int64_t kSampledRows = 256;
+  constexpr double kLeastMeanInDeviations = 4;
+  if (!config.tied_embeddings || !config.rope_frequencies.empty()) return {};
+  std::vector<float> row(config.hidden);
+  std::vector<double> sums(config.hidden);
+  std::vector<double> squares(config.hidden);
+  for (int64_t sample = 0; sample < kSampledRows; ++sample) {
+    const int64_t id = sample * config.vocabulary / kSampledRows;
+    weights.read({{Role::token_embedding}, {id, id + 1}, {0, config.hidden}}, row);
+    for (int64_t col = 0; col < config.hidden; ++col) {
+      sums[col] += row[col];
+      squares[col] += double{row[col]} * row[col];
+    }
+  }
+  Centring centring;
+  for (int64_t col = 0; col < config.hidden; ++col) {
+    const double mean = sums[col] / kSampledRows;
+    const double deviation = std::sqrt(std::max(0.0, squares[col] / kSampledRows - mean * mean));
+    if (std::abs(mean) <= kLeastMeanInDeviations * deviation) continue;
+    // A table that is stored in bf16 then stays exact.
+    centring[col] = to_float(to_bfloat16(static_cast<float>(mean)));
+  }
+  return centring;
+}
+
+std::unique_ptr<WeightSource> centred_weights(std::unique_ptr<WeightSource> weights,
+                                              Centring centring) {
+  if (centring.empty()) return weights;
+  return std::make_unique<CentredWeights>(std::move(weights), std::move(centring));
+}
+
+std::unique_ptr<ModelWriter> uncentring_writer(std::unique_ptr<ModelWriter> writer,
+                                               Centring centring) {
+  if (centring.empty()) return writer;
+  return std::make_unique<UncentringWriter>(std::move(writer), std::move(centring));
+}
+
+std::string format_centring(const Centring& centring) {
+  std::string text;
+  for (const auto& [col, mean] : centring) {
+    text += fmt::format("{}{}:{}", text.empty() ? "" : " ", col, mean);
+  }
+  return text;
+}
+
+Centring centring_in(const std::map<std::string, std::string>& facts) {
+  const auto fact = facts.find(kCentringFact);
+  if (fact == facts.end()) return {};
+  Centring centring;
+  std::istringstream text(fact->second);
+  text.imbue(std::locale::classic());
+  int64_t col = 0;
+  char colon = 0;
+  float mean = 0;
+  while (text >> col >> colon >> mean) centring[col] = mean;
+  if (format_centring(centring) != fact->second) {
+    throw UserError("the checkpoint gives {} as {}, which cannot be read. Use another checkpoint.",
+                    kCentringFact, printable(fact->second));
+  }
+  return centring;
+}
+
+}  // namespace tiercel
