@@ -323,8 +323,27 @@ WRITES_CALLS = "m.tool_calls[0].function | tojson if m.tool_calls else m.content
             [CALLING[0], CALLING[1] | {"content": ""}],
             ['<user>Rain?<|end|><assistant>[sky{"at": "Oslo"}<|end|>]'],
         ),
+        (
+            template_of(WRITES_CALLS, end="{{ '<|end|>' if not m.tool_calls }}").replace(
+                "{% endfor %}", "{% endfor %}<system>Act<|end|>"
+            ),
+            CALLING[:2],
+            [
+                "<user>Rain?<|end|><system>Act<|end|><assistant>"
+                '[{"name": "sky", "arguments": {"at": "Oslo"}}<|end|>]'
+            ],
+        ),
     ],
-    ids=["earlier", "stripped", "no reasoning", "system", "no stop", "greeting", "null content"],
+    ids=[
+        "earlier",
+        "stripped",
+        "no reasoning",
+        "system",
+        "no stop",
+        "greeting",
+        "null content",
+        "last turn",
+    ],
 )
 def test_each_answer_is_learned_after_its_own_prompt(read, template, messages, expected):
     assert shown(read([{"messages": messages}], chat_template=template)) == expected
@@ -354,6 +373,21 @@ def test_a_model_that_stops_by_opening_the_next_turn_learns_that_token(read, tmp
     assert shown(examples) == [
         "<|user|>1?<|assistant|>[one<|user|>]2?<|assistant|>[two<|user|>]",
     ]
+
+
+def test_a_template_that_needs_tools_is_judged_with_them(model, tmp_path):
+    template = "{% for tool in tools %}{{ tool | tojson }}{% endfor %}" + template_of(WRITES_CALLS)
+    file = write_records(tmp_path / "a.jsonl", [{"messages": CALLING, "tools": [CALL]}])
+    notes, files = prepared(model, file, chat_template=template)
+    assert notes.warnings == []
+    stops = json.loads(files["generation_config.json"])["eos_token_id"]
+    assert TOKENIZER.token_to_id("<|end|>") in stops
+
+
+def test_what_is_said_around_a_dropped_call_becomes_one_answer(read):
+    chat = [CALLING[0], CALLING[1] | {"content": "Wait."}, *CALLING[2:]]
+    examples = read([{"messages": chat}], chat_template=template_of(), drop="tools")
+    assert shown(examples) == ["<user>Rain?<|end|><assistant>[Wait.\n\nNo<|end|>]"]
 
 
 def test_arguments_in_a_string_are_not_quoted_twice(read):

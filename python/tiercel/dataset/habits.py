@@ -71,11 +71,12 @@ class Habits:
 
     def end(self, text: str, message: Message, own_stops: int) -> Ending:
         """Splits what the template writes for a message, whose own text has `own_stops`."""
-        if stop := self._written_stop:
-            *before, trailer = text.split(stop, own_stops + 1)
-            if len(before) > own_stops:
-                return Ending(text[: len(text) - len(trailer)], stop, trailer)
+        stop = self._written_stop
+        # What ends every chat may be a whole turn, with a stop token that is not the answer's.
         said = text.removesuffix(self._after.partition(stop)[2] if stop else self._after)
+        if stop and said.count(stop) > own_stops:
+            end = len(said) - len(said.split(stop, own_stops + 1)[-1])
+            return Ending(text[:end], stop, text[end:])
         if "tool_calls" in message and (ending := self._end_call(text, said, message)):
             return ending
         if (last := self._markers.last_in(said.rstrip())) in self._markers.stops:

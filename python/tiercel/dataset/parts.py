@@ -205,15 +205,15 @@ def _without_calls(chat: ChatRecord) -> ChatRecord:
     """What the assistant says before a call and after its result becomes one answer."""
     learned = set(chat.answers)
     kept: list[Message | None] = []
-    last = None
+    last = -1
     for index, message in enumerate(chat.messages):
         said = split_reasoning(message)
         if message["role"] == "tool" or ("tool_calls" in message and not said.answer.strip()):
             kept.append(None)
             continue
-        earlier = kept[last] if last is not None and last < index - 1 else None
-        are_answers = earlier and earlier["role"] == message["role"] == "assistant"
-        if earlier and are_answers and (last in learned) == (index in learned):
+        earlier: Message = (kept[last] or {}) if 0 <= last < index - 1 else {}
+        are_answers = earlier.get("role") == message["role"] == "assistant"
+        if are_answers and (last in learned) == (index in learned):
             earlier.update(split_reasoning(earlier).followed_by(said))
             kept.append(None)
         else:

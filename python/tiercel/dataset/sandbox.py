@@ -85,9 +85,12 @@ def compile_template(source: str) -> Template:
     sandbox.filters["tojson"] = _to_json
     sandbox.globals["raise_exception"] = _raise_exception
     try:
-        return sandbox.from_string(source)
+        template = sandbox.from_string(source)
     except TemplateSyntaxError as error:
         fault = f"line {error.lineno}: {str(error.message).rstrip('.')}"
     except (RecursionError, SyntaxError):
         fault = "it is nested too deeply"
+    else:
+        template.globals = dict(template.globals)  # Each rendering copies them, and a chain slowly.
+        return template
     raise UserError(f"the chat template is not valid Jinja: {fault}. Mend it, or give another.")
