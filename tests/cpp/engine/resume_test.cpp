@@ -64,6 +64,7 @@ TEST_F(Resume, TakesEveryOptionThatIsNotGiven) {
   options.epochs = 2.25;
   options.seed = ~uint64_t{0};
   options.lora = {.rank = 3, .alpha = 1.5, .targets = {"q_proj", "down_proj"}};
+  options.lora.token_rows = {4, 9};
   options.optimizer = {.learning_rate = 0.1 / 3,
                        .min_learning_rate = 1e-5,
                        .warmup_steps = 3,

@@ -64,6 +64,10 @@ OptionTexts options_of(const StoredRun& run) {
   erase_if_it_is("--goldfish", "off");
   if (!options.contains("--goldfish")) options.erase("--goldfish-context");
   if (options.contains("--steps")) options.erase("--epochs");
+  if (const auto rows = facts.find("the trained tokens");
+      rows != facts.end() && !rows->second.empty()) {
+    options["lora.token_rows"] = rows->second;
+  }
   const DType dtype = run.manifest.save_dtype;
   options["--save-dtype"] = dtype == DType::f32 ? "fp32" : dtype == DType::f16 ? "fp16" : "bf16";
   // A run that does not say has passed that check already.
@@ -205,6 +209,7 @@ OptionTexts take_options(const OptionTexts& stored, TrainOptions& options) {
   take("--lora", options.lora.rank);
   take("--lora-alpha", options.lora.alpha);
   take("--lora-targets", options.lora.targets);
+  take("lora.token_rows", options.lora.token_rows);
   take.choice("--precision", options.precision, TrainOptions{}.precision,
               {{"bf16", DType::bf16}, {"fp32", DType::f32}});
   if (options.eval_tokens.empty()) take("--holdout", options.holdout);
