@@ -57,7 +57,7 @@ def _compare(bench: Bench, title: str, records: int) -> list[Table]:
                 ours.append(_run_tiercel(bench, data, rank))
                 in_a_step = math.ceil(records / ours[0].steps)
                 theirs.append(_run_trl(bench, data, rank, in_a_step, found.precision))
-                bench.log += [ours[-1], theirs[-1]]
+                bench.log.extend([ours[-1], theirs[-1]])
                 say(f"{name}: {ours[-1]}, {theirs[-1]}")
             ratio = _speed(ours) / _speed(theirs)
             rows.append(
