@@ -121,7 +121,8 @@ def _chat(
     answers = [index for index in replies if index >= start and not turns[index].is_forbidden]
     variables = structured(fields.get("chat_template_kwargs", {}), "chat_template_kwargs", dict)
     first = turns[0].message
-    if tools := tools_in(fields.get("tools") or first.get("tools") or first.get("functions") or []):
+    listed = fields.get("tools") or first.get("tools") or first.get("functions")
+    if tools := tools_in(listed or variables.get("tools") or []):
         variables = variables | {"tools": tools}
     messages = [turn.message for turn in turns]
     return ChatRecord(messages, answers, variables, is_alpaca, forbidden)
