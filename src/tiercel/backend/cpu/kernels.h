@@ -10,7 +10,7 @@ namespace tiercel::cpu {
 /// whole operations of the same name in Backend; the others run on the thread that calls them.
 struct Kernels {
   int64_t vector_bytes;
-  int64_t panel_columns;  ///< Of a product in vectors.
+  int64_t panel_columns;  ///< The width of a product's register tile, or of AMX's square.
 
   void (*copy)(Workers&, Tensor source, Tensor target);
   void (*add)(Workers&, Tensor source, Tensor target);

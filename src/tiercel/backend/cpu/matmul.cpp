@@ -41,7 +41,7 @@ class MatmulStep {
 
   void run() const {
     const Arithmetic arithmetic = plan_.arithmetic();
-    const Block right{buffers_.right, words_, padded_cols(part_), panel_columns(arithmetic)};
+    const Block right{buffers_.right, words_, padded_cols(part_), kernels().panel_columns};
     kernels().pack(right_source(part_), operands_.transpose_b, right_packing(arithmetic), right);
     for (int64_t strip = 0; strip < strips_; ++strip) {
       const Upcoming upcoming = upcoming_after(strip);
@@ -65,9 +65,6 @@ class MatmulStep {
   }
   static int64_t padded_cols(const MatmulPart& part) {
     return round_up(part.cols.size(), kColumnMultiple);
-  }
-  static int64_t panel_columns(Arithmetic arithmetic) {
-    return arithmetic == Arithmetic::bf16_tiles ? kColumnMultiple : kernels().panel_columns;
   }
 
   Range rows(const MatmulPart& part, int64_t strip) const {

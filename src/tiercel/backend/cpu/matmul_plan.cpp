@@ -50,9 +50,6 @@ int64_t fewest_shares(int64_t size, int64_t unit, int64_t most) {
 }
 
 int64_t values_in_word(Arithmetic arithmetic) { return arithmetic == Arithmetic::fp32 ? 1 : 2; }
-int64_t column_unit(Arithmetic arithmetic) {
-  return arithmetic == Arithmetic::bf16_tiles ? kColumnMultiple : 2 * kColumnMultiple;
-}
 
 }  // namespace
 
@@ -69,12 +66,12 @@ MatmulPlan::MatmulPlan(const Matmul& operands, Arithmetic arithmetic, int thread
       depth_(operands.transpose_a ? operands.a.rows : operands.a.cols),
       steps_(fewest_shares(words_for(depth_, arithmetic), kBlockMultiple,
                            blocking_.most_depth_words)) {
-  const int64_t unit = column_unit(arithmetic);
-  const int64_t fewest_across = fewest_shares(cols_, unit, blocking_.most_cols);
-  const int64_t most_across = std::min(fewest_across + threads - 1, ceil_div(cols_, unit));
+  const int64_t fewest_across = fewest_shares(cols_, kColumnMultiple, blocking_.most_cols);
+  const int64_t most_across =
+      std::min(fewest_across + threads - 1, ceil_div(cols_, kColumnMultiple));
   double least_cost = std::numeric_limits<double>::infinity();
   for (int64_t across = fewest_across; across <= most_across; ++across) {
-    const int64_t width = round_up(ceil_div(cols_, across), unit);
+    const int64_t width = round_up(ceil_div(cols_, across), kColumnMultiple);
     const int64_t fewest_down =
         steps_ > 1 ? fewest_shares(rows_, blocking_.strip_rows, kMostSumWords / width) : 1;
     // With `threads` more to choose from, one count gives every thread as many blocks.
@@ -100,7 +97,7 @@ double MatmulPlan::cost(int64_t down, int64_t across, int threads) const {
                                blocking_.right_cost * cols);
   };
   const double largest = block_cost(share(rows_, blocking_.strip_rows, down, 0).size(),
-                                    share(cols_, column_unit(arithmetic_), across, 0).size());
+                                    share(cols_, kColumnMultiple, across, 0).size());
   const auto rounds = static_cast<double>(ceil_div(down * across, threads));
   return largest + (rounds - 1) * block_cost(rows_ / down, cols_ / across);
 }
@@ -115,7 +112,7 @@ MatmulPart MatmulPlan::part(int64_t task, int64_t step) const {
     rows = share(rows.size(), blocking_.strip_rows, pieces_, past_whole / cut_blocks)
                .shifted(rows.begin);
   }
-  return {rows, share(cols_, column_unit(arithmetic_), across_, block % across_),
+  return {rows, share(cols_, kColumnMultiple, across_, block % across_),
           share(depth_, kBlockMultiple * values_in_word(arithmetic_), steps_, step)};
 }
 

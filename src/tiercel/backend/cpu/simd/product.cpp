@@ -14,10 +14,11 @@ HWY_BEFORE_NAMESPACE();
 namespace tiercel::cpu::HWY_NAMESPACE {
 namespace {
 
-/// The register tile is 6 rows of this many vectors: 24 of 32 registers, or 12 of 16.
-constexpr int kPanelVectors = (HWY_TARGET < HWY_AVX2 || HWY_ARCH_ARM_A64) ? 4 : 2;
+/// The register tile is kTileRows rows of this many vectors: 24 of 32 registers, or 12 of 16.
+constexpr int kPanelVectors = HWY_ARCH_ARM_A64 ? 4 : 2;
 constexpr int64_t kPanelColumns = kPanelVectors * kLanes;
-constexpr int kTileRows = 6;
+static_assert(kColumnMultiple % kPanelColumns == 0);
+constexpr int kTileRows = HWY_TARGET < HWY_AVX2 ? 12 : 6;
 constexpr int64_t kLineWords = kLineBytes / 4;
 /// A panel comes from the second-level cache, and is asked for this many of its rows early.
 constexpr int64_t kPanelRowsAhead = 8;
@@ -64,7 +65,7 @@ HWY_INLINE void add_outer_product(const float* left, int64_t left_stride, const 
       __builtin_prefetch(right + kPanelRowsAhead * kPanelColumns + vector * kLanes);
     }
   }
-#pragma GCC unroll 6
+#pragma GCC unroll 12
   for (int row = 0; row < kRows; ++row) {
     const Floats value = splat(left[row * left_stride]);
 #pragma GCC unroll 4
@@ -123,13 +124,8 @@ void write_output(const Product& product) {
 
 template <Arithmetic kArithmetic, int kRows>
 void multiply_strip(const Product& product, int64_t row, Fetcher& fetcher) {
-  int64_t col = 0;
-  for (; col + kPanelColumns <= product.result.cols; col += kPanelColumns) {
+  for (int64_t col = 0; col < product.result.cols; col += kPanelColumns) {
     multiply_tile<kArithmetic, kRows, kPanelVectors>(product, row, col, fetcher);
-  }
-  if constexpr (kPanelColumns > kColumnMultiple) {
-    if (col == product.result.cols) return;
-    multiply_tile<kArithmetic, kRows, kColumnMultiple / kLanes>(product, row, col, fetcher);
   }
 }
 
@@ -139,9 +135,10 @@ void multiply_as(const Product& product) {
       ceil_div(product.rows, kTileRows) * ceil_div(product.result.cols, kPanelColumns);
   Fetcher fetcher(product.upcoming, tiles * (product.depth_words / kBlockMultiple));
   int64_t row = 0;
-  for (; product.rows - row > 4; row += kTileRows) {
+  for (; product.rows - row > kTileRows - 2; row += kTileRows) {
     multiply_strip<kArithmetic, kTileRows>(product, row, fetcher);
   }
+  for (; product.rows - row > 4; row += 6) multiply_strip<kArithmetic, 6>(product, row, fetcher);
   if (product.rows - row > 2) {
     multiply_strip<kArithmetic, 4>(product, row, fetcher);
   } else if (product.rows - row > 0) {
