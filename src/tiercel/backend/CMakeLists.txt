@@ -11,7 +11,6 @@ target_sources(
           cpu/matmul.cpp
           cpu/matmul_plan.cpp
           cpu/pack_pairs.cpp
-          cpu/tuning_file.cpp
           cpu/workers.cpp
           cpu/simd/activation.cpp
           cpu/simd/adamw.cpp
@@ -22,7 +21,8 @@ target_sources(
           cpu/simd/product.cpp
           cpu/simd/softmax.cpp
           cuda/attention_plan.cpp
-          matmul_choices.cpp)
+          matmul_choices.cpp
+          tuning_file.cpp)
 # AdamW must give the same bits on every device, so the compiler may fuse nothing on its own.
 set_source_files_properties(cpu/simd/adamw.cpp TARGET_DIRECTORY tiercel
                             PROPERTIES COMPILE_OPTIONS -ffp-contract=off)

@@ -83,7 +83,7 @@ void InferenceRun::open_files() {
     settings_.model.lora = StoredAdapter(options_.adapter, settings_.model).config().lora;
   }
   weights_ = open_starting_weights(options_, settings_.model, warn_once);
-  cpu_ = make_cpu_backend({threads_, cache_folder()});
+  cpu_ = make_cpu_backend({threads_});
   store_ = open_store({.paths = options_.offload,
                        .host_ranks = static_cast<int>(job_.host_ranks().size()),
                        .warn = warnings_.sink()});

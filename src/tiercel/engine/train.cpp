@@ -49,7 +49,7 @@ class Run {
     files_.open_outputs(options, job, warnings_);
     warnings_.deliver(observer_);
     refuse_together(job_, [&] {
-      cpu_ = make_cpu_backend({threads_, cache_folder()});
+      cpu_ = make_cpu_backend({threads_});
       if (!options_.trace.empty())
         trace_.emplace(trace_path(options_.trace, job_.rank()), job_.rank());
     });

@@ -108,7 +108,6 @@ void Profile::measure_processors(DType precision, const ProbeRoom& room) {
     for (size_t i = 0; i < rates.size(); ++i) *rates[i] = std::max(1.0, (*known)[i]);
     return;
   }
-  // The run's own back end would tune this shape, and hold on to memory for it.
   machine_.host = measure_host(*make_cpu_backend({options_.threads}), precision, room.scratch);
   if (hardware_.device != nullptr) {
     measure_device(*hardware_.device, precision, room.scratch, room.device_bytes, machine_);

@@ -1,4 +1,4 @@
-#include "tiercel/backend/cpu/tuning_file.h"
+#include "tiercel/backend/tuning_file.h"
 
 #include <gtest/gtest.h>
 
@@ -24,9 +24,7 @@ class TuningFileTest : public ::testing::Test {
   static std::optional<size_t> choose_in(const std::filesystem::path& folder, size_t measured,
                                          const std::string& machine = "machine") {
     constexpr std::array<std::string_view, 3> kNames{"first", "second", "third"};
-    return cpu::TuningFile(folder, machine).choose("bf16 nt 8 7 5", kNames, [&] {
-      return measured;
-    });
+    return TuningFile(folder, machine).choose("bf16 nt 8 7 5", kNames, [&] { return measured; });
   }
   std::optional<size_t> choose(size_t measured) const {
     return choose_in(folder_.path(), measured);

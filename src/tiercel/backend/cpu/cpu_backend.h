@@ -1,6 +1,5 @@
 #pragma once
 
-#include <filesystem>
 #include <memory>
 #include <string>
 
@@ -10,8 +9,6 @@ namespace tiercel {
 
 struct CpuOptions {
   int threads = 1;
-  /// Where this machine's timed matmul choices are kept. Empty turns tuning off.
-  std::filesystem::path tuning_folder;
   /// For tests: takes the paths of a CPU with AVX512-BF16 and no AMX on any CPU with AVX-512, by
   /// emulating those instructions where it lacks them.
   bool emulate_native_bf16 = false;

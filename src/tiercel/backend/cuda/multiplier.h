@@ -6,9 +6,9 @@
 #include <span>
 #include <string>
 
-#include "tiercel/backend/cpu/tuning_file.h"
 #include "tiercel/backend/cuda/cublas.h"
 #include "tiercel/backend/matmul_choices.h"
+#include "tiercel/backend/tuning_file.h"
 
 namespace tiercel::cuda {
 
@@ -43,7 +43,7 @@ class Multiplier {
   cudaStream_t stream_;
   Cublas cublas_;
   MatmulChoices run_choices_;
-  std::optional<cpu::TuningFile> tuning_file_;
+  std::optional<TuningFile> tuning_file_;
   std::map<GemmShape, Choice> choices_;
 };
 

@@ -52,7 +52,7 @@ std::string forecast(const TrainOptions& options, Communicator& job, Observer& o
   refuse_together(job, [&] {
     settings = resolve_settings(options, job.ranks());
     steps = size_up_data(options, settings);
-    cpu = make_cpu_backend({threads, cache_folder()});
+    cpu = make_cpu_backend({threads});
     store = open_chunk_store(paths);
   });
 

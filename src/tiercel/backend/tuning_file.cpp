@@ -1,4 +1,4 @@
-#include "tiercel/backend/cpu/tuning_file.h"
+#include "tiercel/backend/tuning_file.h"
 
 #include <fcntl.h>
 #include <fmt/core.h>
@@ -9,7 +9,7 @@
 
 #include "tiercel/core/machine_cache.h"
 
-namespace tiercel::cpu {
+namespace tiercel {
 namespace {
 
 /// Raise this whenever a strategy's name comes to mean something else.
@@ -89,4 +89,4 @@ std::optional<size_t> TuningFile::choose(const std::string& key,
   return find_choice(file.read(), key, names);
 }
 
-}  // namespace tiercel::cpu
+}  // namespace tiercel

@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-namespace tiercel::cpu {
+namespace tiercel {
 
 /// The strategies chosen on one kind of machine, shared by all its processes.
 /// Strategies round differently, so a choice is used only once it is on file.
@@ -26,4 +26,4 @@ class TuningFile {
   std::filesystem::path path_;
 };
 
-}  // namespace tiercel::cpu
+}  // namespace tiercel
