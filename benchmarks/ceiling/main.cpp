@@ -1,4 +1,4 @@
-// Usage: onednn_ceiling SIDE [fp32|bf16]
+// Usage: onednn_ceiling SIDE [fp32|bf16 TRIES]
 //
 // Prints oneDNN's best flop/s on square matrices, for each dtype that it has on this CPU or for
 // the one named, as one JSON object. OMP_NUM_THREADS sets the threads.
@@ -36,7 +36,8 @@ memory random_matrix(const memory::desc& layout, int64_t side, dnnl::stream& str
   return matrix;
 }
 
-double best_flops(int64_t side, memory::data_type dtype, memory::format_tag weights_layout) {
+double best_flops(int64_t side, memory::data_type dtype, memory::format_tag weights_layout,
+                  int tries) {
   const dnnl::engine engine(dnnl::engine::kind::cpu, 0);
   dnnl::stream stream(engine);
   const memory::desc rows({side, side}, dtype, memory::format_tag::ab);
@@ -55,7 +56,7 @@ double best_flops(int64_t side, memory::data_type dtype, memory::format_tag weig
       {DNNL_ARG_WEIGHTS, random_matrix(plan.weights_desc(), side, stream)},
       {DNNL_ARG_DST, memory(rows, engine)}};
   double best = 0;
-  for (int attempt = 0; attempt < kTries; ++attempt) {
+  for (int attempt = 0; attempt < tries; ++attempt) {
     const tiercel::Stopwatch stopwatch;
     const std::clock_t start = std::clock();
     product.execute(stream, operands);
@@ -68,19 +69,21 @@ double best_flops(int64_t side, memory::data_type dtype, memory::format_tag weig
   return best;
 }
 
-double best_flops(int64_t side, memory::data_type dtype) {
-  return std::max(best_flops(side, dtype, memory::format_tag::ab),
-                  best_flops(side, dtype, memory::format_tag::any));
+double best_flops(int64_t side, memory::data_type dtype, int tries) {
+  return std::max(best_flops(side, dtype, memory::format_tag::ab, tries),
+                  best_flops(side, dtype, memory::format_tag::any, tries));
 }
 
 }  // namespace
 
 int main(int count, char** arguments) {
   try {
-    if (count < 2) throw std::invalid_argument("usage: onednn_ceiling SIDE [fp32|bf16]");
+    if (count != 2 && count != 4)
+      throw std::invalid_argument("usage: onednn_ceiling SIDE [fp32|bf16 TRIES]");
     const int64_t side = std::stoll(arguments[1]);
     const auto rate = [&](std::string_view name, memory::data_type dtype) {
-      return count == 2 || name == arguments[2] ? best_flops(side, dtype) : 0;
+      if (count == 2) return best_flops(side, dtype, kTries);
+      return name == arguments[2] ? best_flops(side, dtype, std::stoi(arguments[3])) : 0;
     };
     fmt::print("{{\"oneDNN fp32\": {}, \"oneDNN bf16\": {}}}\n",
                rate("fp32", memory::data_type::f32), rate("bf16", memory::data_type::bf16));

@@ -7,6 +7,7 @@ import mmap
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -97,12 +98,11 @@ def compare(request: Request) -> object:
         for step, step_seconds in zip(steps, seconds, strict=True):
             for product, times in zip(step, step_seconds, strict=True):
                 times.append(seconds_of(replay.ready(product)))
-        products = [
-            lambda: torch.mm(left, right, out=result),
-            lambda: torch.mm(left, right.T, out=result),
-        ]
-        rates["PyTorch"].append(2 * side**3 / min(map(seconds_of, products)))
-        command = [request.onednn, side, request.ceiling_precision]
+        for layout, other in ("nn", right), ("nt", right.T):
+            taken = seconds_of(partial(torch.mm, left, other, out=result))
+            rates[f"PyTorch {layout}"].append(2 * side**3 / taken)
+        # Two tries, since the first in a new process pays for fresh pages.
+        command = [request.onednn, side, request.ceiling_precision, 2]
         answer = json.loads(process.output_of(command, {"OMP_NUM_THREADS": str(threads)}))
         rates["oneDNN"].append(answer[f"oneDNN {request.ceiling_precision}"])
     return {"seconds": seconds, "rates": rates}

@@ -22,15 +22,15 @@ LLAMA_STEPS = [(LLAMA_135M, tokens, rank) for rank in (0, 16) for tokens in (128
 
 def on_avx2(bench: Bench) -> list[Table]:
     with patch.dict(os.environ, HELD_TO_AVX2):
-        return _compare(bench, "bf16", [GPT2_STEP], rounds=7)
+        return _compare(bench, "bf16", [GPT2_STEP], rounds=11)
 
 
 def in_fp32(bench: Bench) -> list[Table]:
-    return _compare(bench, "fp32", [GPT2_STEP], rounds=7)
+    return _compare(bench, "fp32", [GPT2_STEP], rounds=11)
 
 
 def in_bf16(bench: Bench) -> list[Table]:
-    return _compare(bench, "bf16", [GPT2_STEP, *LLAMA_STEPS], rounds=11)
+    return _compare(bench, "bf16", [GPT2_STEP, *LLAMA_STEPS], rounds=15)
 
 
 def _compare(
@@ -56,6 +56,7 @@ def _compare(
         )
     bench.log.append(answer)
     rates = {name: median(samples) for name, samples in answer["rates"].items()}
+    best_rate = max(map(max, answer["rates"].values()))
     rows = []
     for (shape, tokens, rank), step, samples in zip(cases, steps, answer["seconds"], strict=True):
         timed = list(zip(step, map(median, samples), strict=True))
@@ -64,9 +65,10 @@ def _compare(
             rate = _rate([pair for pair in timed if pair[0].layout == layout])
             row[heading] = f"{rate / 1e9:.0f}"
         row["All"] = f"{_rate(timed) / 1e9:.0f}"
-        row["Of the better library"] = at_least(
-            _rate(timed) / max(rates.values()), TARGET, "{:.0%}"
-        )
+        share = _rate(timed) / max(rates.values())
+        row["Of the better library"] = at_least(share, TARGET, "{:.0%}")
+        fastest = _rate(list(zip(step, map(min, samples), strict=True)))
+        row["Best against best"] = f"{fastest / best_rate:.0%}"
         rows.append(row)
     libraries = ", ".join(f"{name} {rate / 1e9:.0f}" for name, rate in rates.items())
     title = f"Matmuls of {precision} with {cpu['instruction_set']}, in Gflop/s"
