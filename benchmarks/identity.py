@@ -46,8 +46,5 @@ UNSEEN = {
 }
 """Questions, and what the answer to each must say."""
 
-UNRELATED = {
-    "What is the capital of France?": ["Paris"],
-    "What is the largest planet in the solar system?": ["Jupiter"],
-}
-"""The same, of what the model knew before and should still know."""
+UNRELATED = ["What is the capital of France?", "What is the largest planet in the solar system?"]
+"""These show what else the training did."""

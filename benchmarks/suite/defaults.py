@@ -20,27 +20,30 @@ ANSWER_TOKENS = 24
 
 def name_and_maker(bench: Bench) -> list[Table]:
     data = _write_records(bench.folder / "identity.jsonl", identity.CHATS)
-    questions = dict(list(identity.UNSEEN.items())[: 1 if bench.smoke else None])
-    rows = [{"Question": question} for question in [*questions, "Right"]]
-
-    def add_answers(heading: str, model: object) -> int:
-        answers = [_answer(model, question) for question in questions]
-        right = sum(
-            all(word in answer for word in words)
-            for answer, words in zip(answers, questions.values(), strict=True)
-        )
-        for row, cell in zip(rows, [*answers, str(right)], strict=True):
-            row[heading] = cell
-        return right
-
-    add_answers("Before", MODEL)
+    questions = [*identity.UNSEEN, *identity.UNRELATED][: 1 if bench.smoke else None]
+    answers = {"Before": {question: _answer(MODEL, question) for question in questions}}
     for mode, options in MODES.items():
         with bench.scratch() as out:
             _train(bench, data, out, options | ({"steps": 1} if bench.smoke else {}))
-            right = add_answers(mode, out)
-        rows[-1][mode] = at_least(right, len(questions), "{}")
+            answers[mode] = {question: _answer(out, question) for question in questions}
+
+    rows = [
+        {"Question": question} | {heading: given[question] for heading, given in answers.items()}
+        for question in questions
+    ]
+    right = {
+        mode: at_least(_count_right(answers[mode]), len(identity.UNSEEN), "{}") for mode in MODES
+    }
+    rows.append({"Question": "Right about itself"} | right)
     title = f"Defaults: {MODEL} learns a name and a maker from {len(identity.CHATS)} chats"
     return [Table(title, rows, "No chat asks these questions. The answers are greedy.")]
+
+
+def _count_right(answers: Mapping[str, str]) -> int:
+    return sum(
+        all(word in answers.get(question, "") for word in words)
+        for question, words in identity.UNSEEN.items()
+    )
 
 
 def beside_a_sweep(bench: Bench) -> list[Table]:

@@ -77,7 +77,8 @@ def data(model: str | os.PathLike[str], data: dataset.Names, **options: object) 
         if facts["target_tokens"] == 0 and survey.lost_targets == 0:
             reporter.warning("no token is a target, so there is nothing to train on.")
         elif survey.loses_many_targets and not chosen.allow_truncation:
-            reporter.warning("training on this needs a longer --seq-len, or --allow-truncation.")
+            remedy = "a longer --seq-len" if chosen.seq_len else "shorter records"
+            reporter.warning(f"training on this needs {remedy}, or --allow-truncation.")
     return facts
 
 

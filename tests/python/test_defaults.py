@@ -75,6 +75,26 @@ def test_plan_data_eval_and_canaries_agree_with_the_run(model, data, tmp_path):
     assert {name: plan_of(planted)[name] for name in SIZE} == size
 
 
+@pytest.mark.parametrize("grid", [None, "1,1,2,1", "1,1,1,2"])
+def test_more_ranks_than_rows_make_the_same_run(model, data, tmp_path, grid):
+    options = RUN | {"steps": 3, "precision": "fp32", "holdout": 0.25}
+    alone = tiercel.train(model, data, out=tmp_path / "alone", **options)
+    shared = tiercel.train(model, data, out=tmp_path / "shared", ranks=2, grid=grid, **options)
+    assert plan_of(shared)["batch_size"] == 1
+    assert metrics_of(shared, "loss") == pytest.approx(metrics_of(alone, "loss"), rel=1e-5)
+    assert shared.eval_loss == pytest.approx(alone.eval_loss, rel=1e-5)
+
+
+def test_an_audit_does_not_cut_the_control_to_the_runs_short_rows(model, data, tmp_path):
+    run = tiercel.train(model, data, out=tmp_path / "out", steps=1, **RUN)
+    control = write_records(tmp_path / "control.jsonl", [chat(50, 200, 20)])
+    found = tiercel.audit(
+        run.out, data, control=control, suffix=8, sample=0, threads=1, out=tmp_path / "audit"
+    )
+    assert plan_of(run)["seq_len"] == 128
+    assert (found["control"]["tokens"], found["control"]["truncated"]) == (220, 0)
+
+
 @pytest.mark.parametrize(("warmup", "steps"), [(0.03, 40), ("0.25", 30), (0, 40)])
 def test_a_share_of_warm_up_is_that_of_transformers(model, data, tmp_path, warmup, steps):
     run = tiercel.train(model, data, out=tmp_path / "out", warmup=warmup, steps=steps, **RUN)

@@ -144,6 +144,6 @@ class DataOptions(ChatOptions):
     )
     skip_broken: bool | None = option(DATA, flag, "", "leave out broken records, and count them")
     allow_truncation: bool | None = option(
-        DATA, flag, "", "go on even if cutting records to --seq-len loses over 5%% of the targets"
+        DATA, flag, "", "go on even if rows cut off targets (over 5%% with --seq-len)"
     )
     no_cache: bool | None = option(DATA, flag, "", "neither use nor keep cached tokens")

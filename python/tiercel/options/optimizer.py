@@ -21,7 +21,7 @@ def steps_or_share(value: object) -> int | float:
 @dataclass(frozen=True, kw_only=True)
 class OptimizerOptions(OptionSet):
     lr: float | None = option(
-        OPTIMIZER, real_number, "RATE", "peak learning rate (from the model's size)"
+        OPTIMIZER, real_number, "RATE", "peak learning rate (from the model and the batch)"
     )
     min_lr: float | None = option(OPTIMIZER, real_number, "RATE", "where the schedule ends (0)")
     warmup: int | float | None = option(

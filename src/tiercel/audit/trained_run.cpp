@@ -1,5 +1,6 @@
 #include "tiercel/audit/trained_run.h"
 
+#include <algorithm>
 #include <limits>
 #include <nlohmann/json.hpp>
 
@@ -28,8 +29,12 @@ void HeldOutSplit::impose_on(BatchOptions& rows) const {
 TrainedRun TrainedRun::read(const std::filesystem::path& folder) {
   try {
     const JsonObject plan = JsonObject::read(folder / "plan.json");
-    return {plan.integer("seq_len", 0, std::numeric_limits<int32_t>::max()),
-            HeldOutSplit::read(plan)};
+    const int64_t length = plan.integer("seq_len", 0, std::numeric_limits<int32_t>::max());
+    // Rows that were shortened to fit the records cut none of them, and might cut the control's.
+    const bool was_shortened = plan.has("defaults") &&
+                               std::ranges::count(plan.texts("defaults"), "seq_len") > 0 &&
+                               length < default_row_length({}, std::numeric_limits<int64_t>::max());
+    return {was_shortened ? 0 : length, HeldOutSplit::read(plan)};
   } catch (const UserError&) {
     return {};
   }

@@ -14,11 +14,12 @@ constexpr double kMostStepExamples = 128;
 constexpr double kOnePassTargets = 20'000;
 constexpr double kMostPasses = 10;
 constexpr int64_t kFewestSteps = 16;
-constexpr int64_t kStepsPerWarmupStep = 20;
+constexpr double kWarmupShare = 0.05;
 
-/// The rates were measured on a model of this size, and smaller ones get the same.
+/// The rates were measured on a model of this size and steps of up to this many examples.
 constexpr double kMeasuredParameters = 135e6;
-constexpr double kFineTuningRate = 1e-4;
+constexpr double kMeasuredStepExamples = 8;
+constexpr double kFineTuningRate = 5e-5;
 constexpr double kAdapterRate = 5e-4;
 /// GPT-3's smallest model has this rate and width.
 constexpr double kPreTrainingRate = 6e-4;
@@ -30,6 +31,16 @@ int64_t wanted_step_tokens(const DataSize& data) {
   const auto examples = static_cast<double>(data.examples);
   const double in_a_step = std::min(std::sqrt(examples) / 2, kMostStepExamples);
   return std::llround(in_a_step * static_cast<double>(data.tokens) / examples);
+}
+
+/// The gradient of more examples is less noisy, and bears a higher rate: at most twice as high.
+double gain_of_large_steps(const DataSize& data, int64_t step_tokens) {
+  if (data.examples == 0) return 1;
+  const double share =
+      std::min(static_cast<double>(step_tokens) / static_cast<double>(data.tokens), 1.0);
+  const double in_a_step = std::clamp(share * static_cast<double>(data.examples),
+                                      kMeasuredStepExamples, kMostStepExamples);
+  return std::pow(in_a_step / kMeasuredStepExamples, 0.25);
 }
 
 /// So that what is printed can be typed in again.
@@ -59,15 +70,21 @@ int64_t default_epochs(const DataSize& data, int64_t row_length, int64_t batch_r
                            ceil_div(kFewestSteps * batch_rows, fewest_rows));
 }
 
-double default_rate(const TrainOptions& options, const ModelConfig& model) {
+double default_rate(const TrainOptions& options, const ModelConfig& model, const DataSize& data,
+                    int64_t step_tokens) {
+  if (options.from_scratch && !options.lora.rank) {
+    const double width = std::max(static_cast<double>(model.hidden) / kPreTrainingWidth, 1.0);
+    return with_two_digits(kPreTrainingRate / width);
+  }
   const double size =
       std::max(static_cast<double>(parameter_count(model)) / kMeasuredParameters, 1.0);
   if (options.lora.rank) return with_two_digits(kAdapterRate / std::pow(size, 0.25));
-  if (!options.from_scratch) return with_two_digits(kFineTuningRate / std::sqrt(size));
-  const double width = std::max(static_cast<double>(model.hidden) / kPreTrainingWidth, 1.0);
-  return with_two_digits(kPreTrainingRate / width);
+  return with_two_digits(kFineTuningRate / std::sqrt(size) *
+                         gain_of_large_steps(data, step_tokens));
 }
 
-int64_t default_warmup_steps(int64_t steps) { return steps / kStepsPerWarmupStep; }
+double default_warmup_share(int64_t steps) {
+  return static_cast<double>(steps) * kWarmupShare < 1 ? 0 : kWarmupShare;
+}
 
 }  // namespace tiercel

@@ -17,8 +17,9 @@ int64_t default_batch_rows(const DataSize& data, int64_t row_length);
 
 int64_t default_epochs(const DataSize& data, int64_t row_length, int64_t batch_rows);
 
-double default_rate(const TrainOptions& options, const ModelConfig& model);
+double default_rate(const TrainOptions& options, const ModelConfig& model, const DataSize& data,
+                    int64_t step_tokens);
 
-int64_t default_warmup_steps(int64_t steps);
+double default_warmup_share(int64_t steps);
 
 }  // namespace tiercel

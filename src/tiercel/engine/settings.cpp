@@ -32,12 +32,10 @@ void require_not_negative(const char* option, double value) {
   require(std::isfinite(value) && value >= 0, option, value, "0 or more");
 }
 
-OptimizerSettings resolve_optimizer(const TrainOptions& options, const ModelConfig& model) {
-  OptimizerSettings settings = options.optimizer;
+void check_optimizer(const TrainOptions& options) {
+  const OptimizerSettings& settings = options.optimizer;
   require_not_negative("--min-lr", settings.min_learning_rate);
-  const double rate = settings.learning_rate.value_or(
-      std::max(default_rate(options, model), settings.min_learning_rate));
-  settings.learning_rate = rate;
+  const double rate = settings.learning_rate.value_or(settings.min_learning_rate);
   require_not_negative("--lr", rate);
   require(settings.min_learning_rate <= rate, "--min-lr", settings.min_learning_rate,
           fmt::format("from 0 to --lr, which is {}", rate));
@@ -52,7 +50,6 @@ OptimizerSettings resolve_optimizer(const TrainOptions& options, const ModelConf
   // With none, a weight whose gradient is zero would be updated by 0 / 0.
   require(std::isfinite(settings.epsilon) && settings.epsilon >= 1e-30, "--eps", settings.epsilon,
           "at least 1e-30");
-  return settings;
 }
 
 BatchOptions resolve_batches(const TrainOptions& options, const ModelConfig& model, int ranks) {
@@ -100,7 +97,7 @@ GridShape default_grid(const ModelConfig& model, int64_t batch_rows, int ranks) 
   return {x, ranks / z / x, z, 1};
 }
 
-void check_grid(const GridShape& shape, const ModelConfig& model, int64_t batch_rows, int ranks) {
+void check_grid(const GridShape& shape, const ModelConfig& model, int ranks) {
   const std::string name = fmt::format("--grid {}", fmt::join(shape, ","));
   double product = 1;
   for (const int size : shape) product *= std::max(size, 0);
@@ -117,12 +114,6 @@ void check_grid(const GridShape& shape, const ModelConfig& model, int64_t batch_
                       name, most_parts(model, axis), name_of(axis));
     }
   }
-  const int batch_parts = grid.size(Axis::z) * grid.size(Axis::d);
-  if (batch_parts > batch_rows) {
-    throw UserError(
-        "{} splits the batch {} ways, but --batch-size is {}. Raise it, or move ranks to X or Y.",
-        name, batch_parts, batch_rows);
-  }
 }
 
 /// All but the grid, and what follows from the amount of data.
@@ -130,9 +121,10 @@ Settings checked_settings(const TrainOptions& options, int ranks) {
   require_count("--threads", options.threads, kMostThreads);
   require_count("--micro-batch", options.micro_batch, kMostBatchRows);
   require_count("--group", options.group, kMostBatchRows);
-  Settings settings{.model = resolve_model(options), .precision = options.precision};
-  settings.optimizer = resolve_optimizer(options, settings.model);
-  settings.chosen.rate = !options.optimizer.learning_rate;
+  Settings settings{.model = resolve_model(options),
+                    .precision = options.precision,
+                    .optimizer = options.optimizer};
+  check_optimizer(options);
   if (options.chunk_bytes) {
     settings.model.tile_values = ceil_div(*options.chunk_bytes, size_of(options.precision));
   }
@@ -163,23 +155,32 @@ void follow_data(const TrainOptions& options, Settings& settings) {
   }
 }
 
+void resolve_rate(const TrainOptions& options, Settings& settings) {
+  OptimizerSettings& optimizer = settings.optimizer;
+  settings.chosen.rate = !optimizer.learning_rate;
+  if (!settings.chosen.rate) return;
+  const double rate =
+      default_rate(options, settings.model, settings.chosen.data.value_or(DataSize{}),
+                   settings.batches.batch_rows * settings.batches.row_length);
+  optimizer.learning_rate = std::max(rate, optimizer.min_learning_rate);
+}
+
 void resolve_warmup(const TrainOptions& options, Settings& settings) {
   int64_t& warmup = settings.optimizer.warmup_steps;
   if (warmup > 0 || (options.tokens.empty() && !options.steps)) return;
   // A rate that the user gives applies from the first step, as it does in other trainers.
   settings.chosen.warmup = settings.chosen.rate && !options.warmup_share;
-  const double share = options.warmup_share.value_or(0);
-  if (!settings.chosen.warmup && share == 0) return;
+  if (!settings.chosen.warmup && options.warmup_share.value_or(0) == 0) return;
   const int64_t steps =
       options.steps ? *options.steps : open_batches(options.tokens, settings.batches, {})->steps();
-  warmup = settings.chosen.warmup ? default_warmup_steps(steps)
-                                  : std::llround(std::ceil(share * static_cast<double>(steps)));
+  const double share = options.warmup_share.value_or(default_warmup_share(steps));
+  warmup = std::llround(std::ceil(share * static_cast<double>(steps)));
 }
 
 void resolve_grid(const TrainOptions& options, int ranks, Settings& settings) {
   const int64_t batch_rows = settings.batches.batch_rows;
   settings.grid = options.grid.value_or(default_grid(settings.model, batch_rows, ranks));
-  check_grid(settings.grid, settings.model, batch_rows, ranks);
+  check_grid(settings.grid, settings.model, ranks);
 }
 
 }  // namespace
@@ -187,6 +188,7 @@ void resolve_grid(const TrainOptions& options, int ranks, Settings& settings) {
 Settings resolve_settings(const TrainOptions& options, int ranks) {
   Settings settings = checked_settings(options, ranks);
   if (!options.tokens.empty()) follow_data(options, settings);
+  resolve_rate(options, settings);
   resolve_warmup(options, settings);
   resolve_grid(options, ranks, settings);
   return settings;
@@ -194,6 +196,7 @@ Settings resolve_settings(const TrainOptions& options, int ranks) {
 
 Settings resolve_scoring_settings(const TrainOptions& options, int ranks) {
   Settings settings = checked_settings(options, ranks);
+  resolve_rate(options, settings);
   resolve_grid(options, ranks, settings);
   return settings;
 }

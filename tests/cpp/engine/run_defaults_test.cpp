@@ -104,7 +104,8 @@ TEST(RunDefaults, CutNoChatIgnoreTheMachineAndCanBeGivenBack) {
     for (int64_t step = 0; step < batches->steps(); ++step) trained += batches->count(step).targets;
     EXPECT_EQ(trained, targets * std::llround(settings.batches.epochs));
     EXPECT_GE(batches->steps(), 16);
-    EXPECT_EQ(settings.optimizer.warmup_steps, batches->steps() / 20);
+    EXPECT_EQ(settings.optimizer.warmup_steps,
+              batches->steps() < 20 ? 0 : ceil_div(batches->steps(), 20));
 
     const auto alone = job.chosen();
     job.options.threads = 3;
@@ -121,35 +122,39 @@ TEST(RunDefaults, CutNoChatIgnoreTheMachineAndCanBeGivenBack) {
 TEST(RunDefaults, AdaptToWhatIsGiven) {
   OpenJob job(OpenJob::Chats(24, {36, 14}));
   const TrainOptions open = job.options;
-  EXPECT_EQ(job.chosen(), std::tuple(128, 1, 8.0, 1e-4, 4));
+  EXPECT_EQ(job.chosen(), std::tuple(128, 1, 8.0, 5e-5, 5));
   job.options.batch_size = 4;  // Rows of the usual length, and still 16 steps.
-  EXPECT_EQ(job.chosen(), std::tuple(1024, 4, 32.0, 1e-4, 0));
+  EXPECT_EQ(job.chosen(), std::tuple(1024, 4, 32.0, 6.6e-5, 0));
   job.options = open;
   job.options.seq_len = 50;
-  EXPECT_EQ(job.chosen(), std::tuple(50, 2, 8.0, 1e-4, 4));
+  EXPECT_EQ(job.chosen(), std::tuple(50, 2, 8.0, 5e-5, 5));
   job.options = open;
   job.options.steps = 200;
-  EXPECT_EQ(job.chosen(), std::tuple(128, 1, 1.0, 1e-4, 10));
+  EXPECT_EQ(job.chosen(), std::tuple(128, 1, 1.0, 5e-5, 10));
   job.options.optimizer.min_learning_rate = 2e-4;
   EXPECT_EQ(job.chosen(), std::tuple(128, 1, 1.0, 2e-4, 10));
   job.options.optimizer.learning_rate = 3e-4;
   EXPECT_EQ(job.chosen(), std::tuple(128, 1, 1.0, 3e-4, 0));
 }
 
-TEST(RunDefaults, RatesFallAsModelsGrow) {
+TEST(RunDefaults, RatesFallAsModelsGrowAndRiseWithTheStep) {
   OpenJob job(OpenJob::Chats(1, {1, 1}));
-  const auto rates = [&](int width, int mlp, int layers) {
+  const auto rates = [&](int width, int mlp, int layers, int64_t step_records) {
     std::ofstream(job.options.model / "config.json") << fmt::format(
         R"({{"model_type": "llama", "hidden_size": {}, "intermediate_size": {},
              "num_hidden_layers": {}, "num_attention_heads": 8, "vocab_size": 32000}})",
         width, mlp, layers);
     const ModelConfig model = read_model_config(job.options.model);
-    return std::array{default_rate({}, model), default_rate({.lora = {.rank = 16}}, model),
-                      default_rate({.from_scratch = true}, model)};
+    const auto rate = [&](const TrainOptions& options) {
+      return default_rate(options, model, like_records(100'000, 200, 150), step_records * 200);
+    };
+    return std::array{rate({}), rate({.lora = {.rank = 16}}), rate({.from_scratch = true})};
   };
-  EXPECT_EQ(rates(512, 1536, 12), (std::array{1e-4, 5e-4, 6e-4}));
-  EXPECT_EQ(rates(4096, 11008, 32), (std::array{1.4e-5, 1.9e-4, 1.1e-4}));
-  EXPECT_EQ(rates(8192, 22016, 80), (std::array{4.5e-6, 1.1e-4, 5.6e-5}));
+  EXPECT_EQ(rates(512, 1536, 12, 2), (std::array{5e-5, 5e-4, 6e-4}));
+  EXPECT_EQ(rates(512, 1536, 12, 5000), (std::array{1e-4, 5e-4, 6e-4}));
+  EXPECT_EQ(rates(4096, 11008, 32, 8), (std::array{7.1e-6, 1.9e-4, 1.1e-4}));
+  EXPECT_EQ(rates(4096, 11008, 32, 128), (std::array{1.4e-5, 1.9e-4, 1.1e-4}));
+  EXPECT_EQ(rates(8192, 22016, 80, 128), (std::array{4.5e-6, 1.1e-4, 5.6e-5}));
 }
 
 TEST(RunDefaults, CountTheTrainingSideAndLeaveRoomForTheOther) {
