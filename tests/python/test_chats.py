@@ -478,6 +478,39 @@ def test_an_empty_answer_is_broken(read, template):
     assert len(read(records, chat_template=template, skip_broken=True)) == 1
 
 
+@pytest.mark.parametrize(
+    ("record", "fault"),
+    [
+        ({"prompt": "", "completion": "two"}, "the question before answer 1 is empty"),
+        ({"instruction": " ", "output": "two", "system": "Count"}, "the question before answer 1"),
+        ({"messages": turns("1?", "one", "\n", "two")}, "the question before answer 2 is empty"),
+        ({"messages": turns("2?", "<think>Hm.</think>")}, "answer 1 is empty after its reasoning"),
+        ({"messages": turns("2?", "<think>\nFirst I")}, "answer 1 never closes its <think>"),
+    ],
+)
+def test_half_an_exchange_is_broken(read, record, fault):
+    greeting = {"messages": [{"role": "assistant", "content": "Hello"}]}
+    records = [greeting, {"messages": turns("Which tag?", "<think> does it")}, record]
+    with pytest.raises(UserError, match=f"line 3: {fault}"):
+        read(records, chat_template=template_of())
+    assert len(read(records, chat_template=template_of(), skip_broken=True)) == 2
+
+
+@pytest.mark.parametrize(
+    ("column", "value", "option", "remedy"),
+    [
+        ("reasoning", "Count.", "--drop reasoning", {"drop": "reasoning"}),
+        ("system", "Be brief", "--drop system", {"drop": "system"}),
+        ("history", [["0?", "zero"]], "--columns history=", {"columns": "history="}),
+    ],
+)
+def test_what_a_bare_pair_cannot_keep_is_named(read, column, value, option, remedy):
+    pair = {"prompt": "1?", "completion": " one"}
+    with pytest.raises(UserError, match=f"line 1: the record's {column} column .*{option}$"):
+        read([pair | {column: value}])
+    assert read([pair | {column: value}], **remedy) == read([pair])
+
+
 def test_a_model_without_an_end_token_cannot_learn_to_stop(read, tmp_path):
     folder = write_model(tmp_path / "model", make_tokenizer("gpt2"))
     config = json.loads((folder / "config.json").read_text())

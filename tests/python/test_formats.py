@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import shlex
 from pathlib import Path
 
 import datasets
@@ -202,6 +203,24 @@ def test_only_a_split_is_taken_for_one():
     assert splits("e/*test*") == [["e/chats_test.jsonl"], []]
     with pytest.raises(UserError, match="none for training"):
         splits("f")
+
+
+@pytest.mark.parametrize(
+    ("readable", "missed"),
+    [("notes.txt", "old/Manual.PDF"), ("a.jsonl", "b.jsonl.xz"), ("README.md", "main.py")],
+)
+def test_a_folder_is_refused_for_documents_that_cannot_be_read(readable, missed):
+    write_files([f"my data/{readable}", f"my data/{missed}"])
+    with pytest.raises(UserError, match=f"1 file in no format .* my data/{missed}") as refusal:
+        splits("my data")
+    [pattern] = shlex.split(str(refusal.value).rpartition("as in ")[2].removesuffix("."))
+    assert splits(pattern) == [[f"my data/{readable}"], []]
+
+
+def test_pictures_and_the_originals_of_conversions_are_left_out():
+    readable = ["d/manual.txt", "d/pages/1.txt"]
+    write_files([*readable, "d/manual.pdf", "d/pages.zip", "d/logo.png", "d/LICENSE"])
+    assert splits("d") == [readable, []]
 
 
 def test_what_eval_data_names_is_not_trained_on():

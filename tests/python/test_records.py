@@ -327,3 +327,25 @@ def test_a_character_of_several_tokens_is_shown_whole(tmp_path, model):
     file = write_records(tmp_path / "a.jsonl", [{"text": "隼と鷲"}])
     [example] = tiercel.data(model, file, show=1, goldfish=2, goldfish_context=1)["examples"]
     assert "".join(stretch["text"] for stretch in example["stretches"]) == "隼と鷲</s>"
+
+
+def test_an_answer_beside_a_chat_is_learned_if_the_chat_awaits_one(model, tmp_path):
+    answered = [user("1?"), assistant("one")]
+    file = write_records(
+        tmp_path / "a.jsonl",
+        [
+            {"messages": [*answered, user("2?")], "response": "two"},
+            {"messages": answered, "completion": "uno"},
+        ],
+    )
+    assert learned(model, file) == ["two</s>", "one</s>"]
+    assert tiercel.data(model, file)["unread_columns"] == ["completion"]
+
+
+def test_keys_of_messages_that_the_template_leaves_out_are_listed(model, tmp_path):
+    messages = [user("1?", name="Ann", files=["a"], mood=None), assistant("one", thought="Hm")]
+    file = write_records(tmp_path / "a.jsonl", [{"messages": messages}])
+    listed = ["messages.name", "messages.files", "messages.thought"]
+    assert tiercel.data(model, file)["unread_columns"] == listed
+    with_names = TEMPLATE.replace("m.role", "m.name or m.role")
+    assert tiercel.data(model, file, chat_template=with_names)["unread_columns"] == listed[1:]

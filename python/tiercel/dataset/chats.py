@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import reduce
+from itertools import takewhile
 
 from tiercel.dataset.answers import Answers, Turn
 from tiercel.dataset.examples import Boundaries, Examples
@@ -12,10 +13,11 @@ from tiercel.dataset.parts import (
     Lost,
     Part,
     StandIns,
+    unread_keys,
     without,
     without_part,
 )
-from tiercel.dataset.reasoning import split_reasoning
+from tiercel.dataset.reasoning import THINK, split_reasoning
 from tiercel.dataset.records import Broken, ChatRecord, Message, Unsupported, shared_length
 from tiercel.dataset.spelling import spellings
 from tiercel.dataset.template import ANSWER, ChatTemplate, Unrendered
@@ -31,6 +33,7 @@ class Lesson:
     stops: list[str] = field(default_factory=list)
     """The token that ends each answer."""
     dropped: set[str] = field(default_factory=set)
+    unread_keys: list[str] = field(default_factory=list)
 
 
 class Chats:
@@ -78,6 +81,8 @@ class Chats:
                 dropped.add(lost.part.kind)
             else:
                 lesson.dropped |= dropped
+                texts = [text for text, _, _ in lesson.examples]
+                lesson.unread_keys += unread_keys(chat.messages, texts, self.template.all_sources)
                 return lesson
 
     def _with_chosen_answers(self, chat: ChatRecord) -> ChatRecord:
@@ -130,12 +135,7 @@ class Chats:
             lesson.dropped.add("reasoning")
             turn = self._answers.without_reasoning(turn)
             ending = self._answers.write(turn)
-        said = split_reasoning(turn.message)
-        if not (said.answer.strip() or said.reasoning or "tool_calls" in turn.message):
-            raise Broken(
-                f"answer {1 + sum(m['role'] == 'assistant' for m in turn.context)} is empty, which "
-                "would teach the model to say nothing. Fill it in, or remove it."
-            )
+        _check_complete(turn)
         if not ending.stop:
             raise Unsupported(
                 "neither the chat template nor the tokenizer has a token to end an answer, so the "
@@ -185,6 +185,29 @@ class Chats:
                 part = _last_suspect(rest, kinds[count - 1])
                 return Lost(part, "refuses", f" ({error.reason})")
         return error
+
+
+def _check_complete(turn: Turn) -> None:
+    """An empty cell, or an answer that was cut off as it was written, is no lesson."""
+    name = f"answer {1 + sum(message['role'] == 'assistant' for message in turn.context)}"
+    said = split_reasoning(turn.message)
+    if not said.answer.strip() and "tool_calls" not in turn.message:
+        raise Broken(
+            f"{name} is empty{' after its reasoning' if said.reasoning else ''}, which would teach "
+            "the model to say nothing. Fill it in, or remove it."
+        )
+    if said.answer.lstrip().startswith(f"{THINK.opening}\n") and THINK.closing not in said.answer:
+        raise Broken(
+            f"{name} never closes its {THINK.opening}, which would teach the model to stop in the "
+            "middle of its reasoning. Complete it, or remove it."
+        )
+    since = takewhile(lambda message: message["role"] != "assistant", reversed(turn.context))
+    asked = [message for message in since if message["role"] != "system"]
+    if asked and all(each["role"] == "user" and not each["content"].strip() for each in asked):
+        raise Broken(
+            f"the question before {name} is empty, which would teach the model to say this "
+            "unasked. Fill it in, or remove it."
+        )
 
 
 def _last_suspect(chat: ChatRecord, kind: str) -> Part:

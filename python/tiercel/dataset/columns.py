@@ -16,7 +16,7 @@ MASKS = ("labels", "attention_mask", "completion_mask", "assistant_masks", "loss
 KINDS = {
     "ids": (("input_ids",), MASKS),
     "preference": (("chosen", "rejected"), ("question",)),
-    "chat": (("messages",), CHAT_EXTRAS),
+    "chat": (("messages",), ("reply", *CHAT_EXTRAS)),
     "completion": (("prompt", "completion"), EXCHANGE_EXTRAS),
     "alpaca": (("instruction", "output"), EXCHANGE_EXTRAS),
     "text": (("text",), ()),
@@ -27,6 +27,7 @@ ALSO_CALLED = {
     "messages": CHAT_NAMES,
     "completion": ("response",),
     "output": ("response",),
+    "reply": ("completion", "response", "output"),
     "system": ("system_prompt", "system_message", "system_instruction"),
     "tools": ("functions",),
     "reasoning": ("reasoning_content", "thinking"),

@@ -60,7 +60,9 @@ class Conversion:
             train_on=options.train_on or "assistant",
             columns=options.columns or {},
         )
-        self._documents = Documents(model, options, self._writer, self._notes, budget, self._warn)
+        self._documents = Documents(
+            model, options, self._writer, self._notes, budget, self._warn, self._columns.note_unread
+        )
         self._warned: dict[str, int] = {}
         self._done_bytes = 0
         self._total_bytes = 1

@@ -25,7 +25,7 @@ from tiercel.dataset.template_source import BUILT_IN, HOW_TO_GIVE_ONE, date_for,
 from tiercel.dataset.tokenizer import ModelTokenizer
 from tiercel.errors import UserError
 from tiercel.hub import ModelSource
-from tiercel.options.data import DataOptions
+from tiercel.options.data import DROPPABLE, DataOptions
 
 if TYPE_CHECKING:
     from tiercel.dataset.chats import Chats
@@ -45,6 +45,7 @@ class Documents:
         notes: Notes,
         budget: Budget,
         warn: Callable[..., None],
+        note_unread: Callable[[str], None],
     ) -> None:
         self._model = model
         self._options = options
@@ -52,6 +53,7 @@ class Documents:
         self._notes = notes
         self._budget = budget
         self._warn = warn
+        self._note_unread = note_unread
         self._vocabulary = _engine.vocabulary_size(model.folder)
         self._templates = find_templates(model.tokenizer_folder, options.chat_template)
         self._date = date_for(self._templates, options)
@@ -64,6 +66,8 @@ class Documents:
             question = {"role": "user", "content": record.prompt}
             answer = {"role": "assistant", "content": record.completion}
             record = ChatRecord([question, answer], [1], {})
+        elif isinstance(record, ChatRecord) and record.beside_pair and not self._templates:
+            record = self._bare_pair(record, place)
         match record:
             case TextRecord(blocks):
                 if self._tokenizer.end_of_text is None:
@@ -87,6 +91,21 @@ class Documents:
 
     def _is_chat(self, pair: PairRecord) -> bool:
         return self._prompts_with_template and not self._chats.is_rendered(pair.prompt)
+
+    def _bare_pair(self, chat: ChatRecord, place: Place) -> PairRecord:
+        for part in chat.beside_pair:
+            if part not in (self._options.drop or ()):
+                option = f"--drop {part}" if part in DROPPABLE else f"--columns {part}="
+                raise Unsupported(
+                    f"the record's {part} column needs a chat template, and {self._model.name} has "
+                    f"none. {HOW_TO_GIVE_ONE} Or train without that column: {option}"
+                )
+            self._warn_of_drop(part, place)
+        return PairRecord(*(message["content"] for message in chat.messages[-2:]))
+
+    def _warn_of_drop(self, kind: str, place: Place) -> None:
+        message = f"--drop {kind} left out what the chat template cannot keep, first in"
+        self._warn(f"{message} {place}.", message)
 
     def _add_pair(self, pair: PairRecord, document: Document) -> None:
         prompt, completion = pair.prompt, pair.completion
@@ -122,9 +141,10 @@ class Documents:
             )
         lesson = self._chats.lesson(chat)
         self._note_use_of_template(lesson.stops)
+        for key in lesson.unread_keys:
+            self._note_unread(f"messages.{key}")
         for kind in sorted(lesson.dropped):
-            message = f"--drop {kind} left out what the chat template cannot keep, first in"
-            self._warn(f"{message} {document.place}.", message)
+            self._warn_of_drop(kind, document.place)
         document = document._replace(is_whole=True, gets_start=False, gets_end=False)
         for number, (text, targets, seam) in enumerate(lesson.examples):
             example = document._replace(targets=targets, seam=seam, continues_record=number > 0)

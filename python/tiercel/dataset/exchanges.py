@@ -1,5 +1,6 @@
 """The fields of a chat, a prompt with its completion, or an Alpaca record, put together."""
 
+from dataclasses import replace
 from typing import Any
 
 from tiercel.dataset.calls import tools_in
@@ -8,7 +9,7 @@ from tiercel.dataset.messages import EXAMPLE, Turn, add_reasoning, first_role_in
 from tiercel.dataset.records import Broken, ChatRecord, PairRecord
 from tiercel.options.data import DataOptions
 
-ONLY_IN_CHATS = {"system", "tools", "history", "reasoning"}
+ONLY_IN_CHATS = ("system", "tools", "history", "reasoning")
 SHORTEST_QUOTE = 20
 """Context of this many characters is not in a prompt by chance."""
 
@@ -28,9 +29,12 @@ def completion_of(fields: Fields, options: DataOptions) -> ChatRecord | PairReco
             "" if len(text) >= SHORTEST_QUOTE and text in prompt else text
             for text in (before, after)
         )
-        if isinstance(completion, str) and not fields.keys() & ONLY_IN_CHATS:
-            return PairRecord(_paragraphs(before, prompt, after), completion)
-    return _exchange(prompt, completion, (before, after), fields, options)
+    is_pair = isinstance(prompt, str) and isinstance(completion, str)
+    extras = tuple(name for name in ONLY_IN_CHATS if name in fields)
+    if is_pair and not extras:
+        return PairRecord(_paragraphs(before, str(prompt), after), str(completion))
+    chat = _exchange(prompt, completion, (before, after), fields, options)
+    return replace(chat, beside_pair=extras) if is_pair else chat
 
 
 def alpaca_of(fields: Fields, options: DataOptions) -> ChatRecord:

@@ -40,7 +40,14 @@ def record_of(row: dict[str, Any], columns: Columns, options: DataOptions) -> Re
     _check_wanted(layout, fields)
     if layout.kind == "chat":
         is_chosen = any("rejected" in plain_key(key) for key in layout.others)
-        return chat_of(fields, options, only_last=is_chosen)
+        chat = chat_of(fields, options, only_last=is_chosen)
+        if "reply" not in fields:
+            return chat
+        if chat.messages[-1]["role"] == "assistant":
+            columns.note_unread(layout.keys["reply"])
+            return chat
+        messages = structured(fields["messages"], "messages", list)
+        fields |= {"prompt": messages, "completion": fields["reply"]}
     return alpaca_of(fields, options) if layout.kind == "alpaca" else completion_of(fields, options)
 
 

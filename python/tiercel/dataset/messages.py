@@ -10,6 +10,7 @@ from tiercel.dataset.cells import has_value, structured, text_of
 from tiercel.dataset.columns import MEDIA
 from tiercel.dataset.content import Content, content_of, is_data, refuse_media
 from tiercel.dataset.flags import SWITCHES, take_flags
+from tiercel.dataset.reasoning import REASONING_KEYS
 from tiercel.dataset.records import Broken, Message, Unsupported
 from tiercel.options.data import DataOptions
 from tiercel.values import keyword
@@ -25,7 +26,6 @@ ROLES = {
     **dict.fromkeys(("tool", "ipython", "observation", "function"), "tool"),
     **dict.fromkeys(("function_response", "tool_response", "tool_result"), "tool"),
 }
-REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 OPENS_MESSAGES = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|content|from|value)["']\s*:""")
 NAMES_A_ROLE = re.compile(rf"""["'](?:role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""", re.I)
 

@@ -7,7 +7,8 @@ from dataclasses import replace
 from itertools import count
 from typing import Any, NamedTuple
 
-from tiercel.dataset.reasoning import split_reasoning
+from tiercel.dataset.cells import has_value
+from tiercel.dataset.reasoning import REASONING_KEYS, split_reasoning
 from tiercel.dataset.records import ChatRecord, Message
 from tiercel.dataset.template import Variables
 
@@ -18,6 +19,8 @@ NAMES = {
     "user": "user message",
     "assistant": "answer",
 }
+CHECKED_KEYS = {"role", "content", "tool_calls", "tools", "functions", *REASONING_KEYS}
+LINKS_TO_A_CALL = {"name", "tool_call_id"}
 NO_MESSAGE = -1
 NOT_LETTERS = re.compile(r"\W+")
 MARKUP = re.compile(r"<[^<>\s]+>|/\w+")
@@ -85,6 +88,19 @@ def variable_parts(variables: Variables) -> Iterator[Part]:
             yield Part("tools", NO_MESSAGE, name, text)
     for text in _texts(variables.get("documents"), with_keys=False):
         yield Part("text", NO_MESSAGE, "the record's `documents`", text)
+
+
+def unread_keys(messages: list[Message], rendered: list[str], source: str) -> Iterator[str]:
+    """The other keys of messages, such as a speaker's name, that the template did not write."""
+    for message in messages:
+        for key, value in message.items():
+            if key in CHECKED_KEYS or (message["role"] == "tool" and key in LINKS_TO_A_CALL):
+                continue
+            is_written = key in source and (
+                not isinstance(value, str) or any(value.strip() in text for text in rendered)
+            )
+            if has_value(value) and not is_written:
+                yield key
 
 
 def _texts(value: object, with_keys: bool = True) -> Iterator[str]:

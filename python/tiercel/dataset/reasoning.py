@@ -4,7 +4,7 @@ from typing import NamedTuple, Self
 
 from tiercel.dataset.records import Message
 
-FIELDS = ("reasoning_content", "thinking", "reasoning")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 class Tags(NamedTuple):
@@ -56,16 +56,16 @@ class Said(NamedTuple):
 
     @property
     def fields(self) -> list[str]:
-        return [name for name in FIELDS if name in self.message]
+        return [name for name in REASONING_KEYS if name in self.message]
 
     @property
     def bare(self) -> Message:
-        rest = {key: value for key, value in self.message.items() if key not in FIELDS}
+        rest = {key: value for key, value in self.message.items() if key not in REASONING_KEYS}
         return rest | {"content": self.answer} if self.inline else rest
 
     @property
     def in_fields(self) -> Message:
-        return self.bare | dict.fromkeys(FIELDS, self.reasoning)
+        return self.bare | dict.fromkeys(REASONING_KEYS, self.reasoning)
 
     def written(self, tags: Tags) -> str:
         """As the record has it, if that is with these tags."""
@@ -75,7 +75,7 @@ class Said(NamedTuple):
 
     def followed_by(self, other: Self) -> Message:
         reasoning = "\n\n".join(filter(None, [self.reasoning, other.reasoning]))
-        fields = dict.fromkeys(FIELDS, reasoning) if reasoning else {}
+        fields = dict.fromkeys(REASONING_KEYS, reasoning) if reasoning else {}
         return self.message | fields | {"content": f"{self.answer}\n\n{other.answer}"}
 
 

@@ -41,6 +41,8 @@ class ChatRecord:
     is_alpaca: bool = False
     forbidden: tuple[int, ...] = ()
     """The indices of the assistant's messages that the record says are not to be learned."""
+    beside_pair: tuple[str, ...] = ()
+    """The fields but for which the last two messages would be a PairRecord."""
 
 
 @dataclass(frozen=True)

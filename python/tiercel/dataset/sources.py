@@ -3,11 +3,13 @@
 import glob
 import os
 import re
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from tiercel.errors import UserError
+from tiercel.report import counted
 
 Names = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -29,6 +31,12 @@ FORMATS = {
 }
 COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
 KNOWN = ".txt, .md, .jsonl, .json, .csv, .tsv, .xlsx, .parquet or .arrow, perhaps with .gz or .zst"
+# Documents, tables and archives, which whoever names their folder means to train on.
+UNREADABLE = re.compile(
+    r"\.(pdf|docx?|odt|rtf|pages|epub|pptx?|html?|xml|rst|tex|adoc|ipynb|eml|mbox|srt|vtt"
+    r"|xls[mb]?|ods|numbers|jsonlines|jsonc|json5|feather|orc|avro|pkl|pickle|db|sqlite3?"
+    r"|zip|tar|tgz|7z|rar|bz2|xz|lz4)"
+)
 # A subfolder with one of these is the output of a run, and no part of the data around it.
 OUTPUT_MARKS = {
     PREPARED_NAME,
@@ -100,7 +108,34 @@ def _source(name: str, weight: float | None) -> Source:
         files = [file for file in files if not ABOUT_RECORDS.match(file.name)]
     if not files:
         raise UserError(f"{name} has no data. Give files that end in {KNOWN}.")
+    _check_nothing_is_missed(name, found, files)
     return Source(name, tuple(files), weight, tuple(_left_out(name, found, files)))
+
+
+def _check_nothing_is_missed(name: str, found: list[Path], files: list[Path]) -> None:
+    """But manual.pdf beside manual.txt is what that was made from, and so is manual.zip."""
+    has_only_readme = all(ABOUT_RECORDS.match(file.name) for file in files)
+    missed = [
+        file
+        for file in found
+        if not format_of(file)
+        and (has_only_readme or UNREADABLE.fullmatch(extension_of(file)))
+        and not ABOUT_RECORDS.match(f"{file.name}.")
+    ]
+    if missed:
+        converted = {_without_extensions(p) for file in files for p in (file, *file.parents)}
+        missed = [file for file in missed if _without_extensions(file) not in converted]
+    if missed:
+        pattern = os.path.join(glob.escape(name), "**", f"*{files[0].suffix}")
+        raise UserError(
+            f"{name} has {counted(len(missed), 'file')} in no format that Tiercel reads, such as "
+            f"{missed[0]}. Convert such files to {KNOWN}. To train without them, name the others, "
+            f"as in {shlex.quote(pattern if os.path.isdir(name) else str(files[0]))}."
+        )
+
+
+def _without_extensions(path: Path) -> Path:
+    return path.parent / Path(path.stem if path.suffix.lower() in COMPRESSED else path.name).stem
 
 
 def _files_in(path: Path) -> Iterator[Path]:
