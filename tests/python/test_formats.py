@@ -207,14 +207,15 @@ def test_only_a_split_is_taken_for_one():
 
 @pytest.mark.parametrize(
     ("readable", "missed"),
-    [("notes.txt", "old/Manual.PDF"), ("a.jsonl", "b.jsonl.xz"), ("README.md", "main.py")],
+    [(["a.md", "b.txt"], "old/C.PDF"), (["a.jsonl"], "b.jsonl.xz"), (["README.md"], "main.py")],
 )
 def test_a_folder_is_refused_for_documents_that_cannot_be_read(readable, missed):
-    write_files([f"my data/{readable}", f"my data/{missed}"])
+    readable = [f"my data/{name}" for name in readable]
+    write_files([*readable, f"my data/{missed}"])
     with pytest.raises(UserError, match=f"1 file in no format .* my data/{missed}") as refusal:
         splits("my data")
-    [pattern] = shlex.split(str(refusal.value).rpartition("as in ")[2].removesuffix("."))
-    assert splits(pattern) == [[f"my data/{readable}"], []]
+    patterns = shlex.split(str(refusal.value).rpartition("as in ")[2].removesuffix("."))
+    assert splits(patterns) == [readable, []]
 
 
 def test_pictures_and_the_originals_of_conversions_are_left_out():

@@ -349,3 +349,28 @@ def test_keys_of_messages_that_the_template_leaves_out_are_listed(model, tmp_pat
     assert tiercel.data(model, file)["unread_columns"] == listed
     with_names = TEMPLATE.replace("m.role", "m.name or m.role")
     assert tiercel.data(model, file, chat_template=with_names)["unread_columns"] == listed[1:]
+
+
+@pytest.mark.parametrize("flag", ["masked", "skip_loss"])
+def test_a_flag_may_forbid_by_being_true(flag):
+    assert chat(user("1?"), assistant("two", **{flag: True})).answers == []
+    pair = {"prompt": "1?", "completion": "two"}
+    assert read(pair | {flag: False}) == PairRecord("1?", "two")
+    with pytest.raises(Broken, match=f"{flag} True, so it is not to be learned"):
+        read(pair | {flag: True})
+
+
+def test_a_mask_that_could_mean_either_is_refused():
+    with pytest.raises(Unsupported, match="message 2 has a mask"):
+        chat(user("1?"), assistant("two", mask=1))
+
+
+def test_the_remedy_for_openais_preference_data_keeps_its_tools():
+    request = {"messages": [user("Tide?")], "tools": wrapped({"name": "tide"})}
+    row = {"input": request, "preferred_output": [assistant("Low")]}
+    row["non_preferred_output"] = [assistant("No idea")]
+    with pytest.raises(Unsupported) as refusal:
+        read(row)
+    record = read(row, columns=str(refusal.value).rpartition("--columns ")[2])
+    assert record.messages == [user("Tide?"), assistant("Low")]
+    assert record.variables == {"tools": request["tools"]}

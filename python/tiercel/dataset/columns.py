@@ -23,6 +23,8 @@ KINDS = {
 }
 CHAT_NAMES = ("conversations", "conversation")
 WEIGHT_COLUMNS = ("weight", "loss_weight", "sample_weight")
+INVERTED = ("masked", "skip_loss", "no_loss", "ignore_loss")
+"""The flags that are on for what is not to be learned."""
 ALSO_CALLED = {
     "messages": CHAT_NAMES,
     "completion": ("response",),
@@ -32,7 +34,7 @@ ALSO_CALLED = {
     "tools": ("functions",),
     "reasoning": ("reasoning_content", "thinking"),
     "label": ("kto_tag",),
-    "weight": (*WEIGHT_COLUMNS[1:], "train", "training", "loss", "loss_mask"),
+    "weight": (*WEIGHT_COLUMNS[1:], "train", "training", "loss", "loss_mask", *INVERTED),
     "assistant_masks": ("assistant_mask", "assistant_tokens_mask"),
     "chosen": ("chosen_response", "response_chosen", "preferred_output"),
     "rejected": ("rejected_response", "response_rejected", "non_preferred_output"),

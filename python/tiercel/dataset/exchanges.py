@@ -22,6 +22,9 @@ def chat_of(fields: Fields, options: DataOptions, only_last: bool) -> ChatRecord
 
 
 def completion_of(fields: Fields, options: DataOptions) -> ChatRecord | PairRecord:
+    if isinstance(request := fields["prompt"], dict) and "messages" in request:  # OpenAI's.
+        tools = {"tools": request["tools"]} if request.get("tools") else {}
+        fields = fields | tools | {"prompt": request["messages"]}
     prompt, completion = _sides(fields, "prompt", "completion")
     before, after = (text_of(fields.get(name, ""), name) for name in ("context", "input"))
     if isinstance(prompt, str):

@@ -4,7 +4,15 @@ import shlex
 from typing import Any
 
 from tiercel.dataset.cells import has_value, structured, text_of
-from tiercel.dataset.columns import KINDS, MASKS, WEIGHT_COLUMNS, Columns, Layout, plain_key
+from tiercel.dataset.columns import (
+    INVERTED,
+    KINDS,
+    MASKS,
+    WEIGHT_COLUMNS,
+    Columns,
+    Layout,
+    plain_key,
+)
 from tiercel.dataset.content import refuse_media
 from tiercel.dataset.exchanges import alpaca_of, chat_of, completion_of
 from tiercel.dataset.flags import switch_of, verdict_of
@@ -86,7 +94,10 @@ def _check_wanted(layout: Layout, fields: dict[str, Any]) -> None:
             "Tiercel can only learn good ones. Remove such records, or give --columns label= if "
             "the column means something else."
         )
-    if "weight" in fields and not (is_on := switch_of(fields["weight"])):
+    if "weight" not in fields:
+        return
+    is_on = switch_of(fields["weight"])
+    if is_on is None or is_on == (plain_key(layout.keys["weight"]) in INVERTED):
         has = f"the record has {layout.keys['weight']} {str(fields['weight'])[:40]}"
         ignore = "give --columns weight= to ignore the column"
         if is_on is None:

@@ -126,11 +126,12 @@ def _check_nothing_is_missed(name: str, found: list[Path], files: list[Path]) ->
         converted = {_without_extensions(p) for file in files for p in (file, *file.parents)}
         missed = [file for file in missed if _without_extensions(file) not in converted]
     if missed:
-        pattern = os.path.join(glob.escape(name), "**", f"*{files[0].suffix}")
+        suffixes = sorted({file.suffix for file in files})
+        patterns = [os.path.join(glob.escape(name), "**", f"*{suffix}") for suffix in suffixes]
         raise UserError(
             f"{name} has {counted(len(missed), 'file')} in no format that Tiercel reads, such as "
             f"{missed[0]}. Convert such files to {KNOWN}. To train without them, name the others, "
-            f"as in {shlex.quote(pattern if os.path.isdir(name) else str(files[0]))}."
+            f"as in {shlex.join(patterns if os.path.isdir(name) else [str(files[0])])}."
         )
 
 
