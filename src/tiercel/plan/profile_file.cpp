@@ -15,7 +15,7 @@
 namespace tiercel {
 namespace {
 
-constexpr int kFormatVersion = 1;
+constexpr int kFormatVersion = 2;
 
 std::string file_name(const std::string& machine) {
   return machine_cache_stem("profile", kFormatVersion, machine) + ".json";
