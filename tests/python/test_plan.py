@@ -239,3 +239,10 @@ def test_the_page_stands_alone_and_keeps_names_as_text():
     assert not {"script", "img", "link"} & set(tags)
     assert not {"src", "href"} & attributes
     assert "".join(words).count(name) == 2
+
+
+def test_a_grid_with_more_ranks_than_rows_is_planned():
+    options = {"cluster": "perlmutter", "ranks": 4, "batch_size": 1, "seq_len": 128}
+    model = write_config(1, 64)
+    assert tiercel.plan(model, grid="1,1,4,1", **options)["grid"] == [1, 1, 4, 1]
+    assert tiercel.plan(model, **options | {"ranks": 67})["grid"] == [1, 1, 67, 1]

@@ -90,11 +90,13 @@ int largest_divisor(int number, int64_t limit) {
 }
 
 /// Splits the batch as far as it goes, since that sends no activations, and then the layers.
-/// Z sends no more than D while memory lasts, and needs less of it.
+/// Z sends no more than D while memory lasts, and needs less of it. It also takes any ranks that
+/// are left over, which get no rows.
 GridShape default_grid(const ModelConfig& model, int64_t batch_rows, int ranks) {
   const int z = largest_divisor(ranks, batch_rows);
   const int x = largest_divisor(ranks / z, most_parts(model, Axis::x));
-  return {x, ranks / z / x, z, 1};
+  const int y = largest_divisor(ranks / z / x, most_parts(model, Axis::y));
+  return {x, y, ranks / x / y, 1};
 }
 
 void check_grid(const GridShape& shape, const ModelConfig& model, int ranks) {

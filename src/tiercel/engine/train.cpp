@@ -159,7 +159,9 @@ void train_on(Device* device, const std::string& device_name, const TrainOptions
 
 void check_training(const TrainOptions& options, int ranks) {
   Observer silent;
-  resolve_settings(with_stored_options(options, *make_single_process(), silent), ranks);
+  TrainOptions without_data = with_stored_options(options, *make_single_process(), silent);
+  without_data.tokens = without_data.eval_tokens = "";
+  resolve_settings(without_data, ranks);
   check_run_folder(options);
   // Under `auto` this waits for the ranks: starting the driver here would cost a launcher memory.
   if (options.device == DeviceChoice::cuda && ranks == 1) choose_device(options.device);

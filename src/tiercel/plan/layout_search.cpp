@@ -88,7 +88,10 @@ std::vector<CostedGrid> search_grids(const std::vector<GridShape>& possible, con
 
 std::vector<CostedGrid> rank_grids(const JobShape& shape, const Arenas& arenas,
                                    const Machine& machine, const Pins& pins) {
-  return search_grids(possible_grids(shape), shape.grid.shape, machine.network.ranks_per_host,
+  std::vector<GridShape> grids = possible_grids(shape);
+  // The job's own may leave some ranks without rows.
+  if (std::ranges::count(grids, shape.grid.shape) == 0) grids.push_back(shape.grid.shape);
+  return search_grids(grids, shape.grid.shape, machine.network.ranks_per_host,
                       [&](const GridShape& grid) {
                         JobShape changed = shape;
                         changed.grid = {grid};
