@@ -55,7 +55,7 @@ def beside_a_sweep(bench: Bench) -> list[Table]:
 
 
 def _sweep(bench: Bench, data: Path, mode: str) -> Table:
-    """Changes one of the default's choices at a time."""
+    """Tries other rates, larger steps at a rate that suits them, and more epochs."""
 
     def run(**options: object) -> dict[str, Any]:
         with bench.scratch() as out:
@@ -67,7 +67,7 @@ def _sweep(bench: Bench, data: Path, mode: str) -> Table:
     changes = [
         {"lr": default["lr"] / 2},
         {"lr": default["lr"] * 2},
-        {"batch_size": default["batch_size"] * 4},
+        {"batch_size": default["batch_size"] * 4, "lr": default["lr"] * 2},
         {"epochs": default["epochs"] * 2},
     ]
     runs = [default, *(run(**same | change) for change in changes[: 1 if bench.smoke else None])]
