@@ -4,9 +4,9 @@ import importlib
 import inspect
 import random
 
-MODULES = ("argparse", "ast", "calendar", "collections", "difflib", "functools", "gzip", "heapq")
-MODULES += ("inspect", "ipaddress", "logging", "math", "operator", "os", "pathlib", "random", "re")
-MODULES += ("shutil", "socket", "statistics", "subprocess", "tempfile", "textwrap", "threading")
+MODULES = ["argparse", "ast", "calendar", "collections", "difflib", "functools", "gzip", "heapq"]
+MODULES += ["inspect", "ipaddress", "logging", "math", "operator", "os", "pathlib", "random", "re"]
+MODULES += ["shutil", "socket", "statistics", "subprocess", "tempfile", "textwrap", "threading"]
 ANSWER_CHARACTERS = range(80, 1500)
 
 
