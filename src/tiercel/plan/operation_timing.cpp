@@ -15,7 +15,8 @@ namespace {
 
 constexpr double kLongestOperationSeconds = 0.5;
 constexpr double kLongestRoundSeconds = 3;
-/// The first round warms up, or tunes a GPU's matmuls, and is not counted. Others follow while this lasts.
+/// The first round warms up, or tunes a GPU's matmuls, and is not counted. Others follow while this
+/// lasts.
 constexpr double kAmpleSeconds = 1.5;
 constexpr int kMostRounds = 7;
 constexpr int64_t kLargestDeviceScratchBytes = 2 * kGiB;
