@@ -1,4 +1,4 @@
-"""An epoch of TRL's `SFTTrainer`, with one record in each micro-batch, so that it pads nothing."""
+"""An epoch of TRL's `SFTTrainer`, with one record in each micro-batch, which spares it padding."""
 
 import os
 import time
@@ -16,14 +16,15 @@ from benchmarks.peers.common import Request
 
 
 class StepClock(transformers.TrainerCallback):  # type: ignore[misc]
-    """Notes when each step ends, and the tokens that the model has seen by then."""
+    """Notes when each step ends, and the real tokens that the model has seen by then."""
 
     def __init__(self) -> None:
         self.tokens = 0
         self.marks = [(time.perf_counter(), 0)]
 
-    def count(self, _module: Any, arguments: tuple[Any, ...]) -> None:
-        self.tokens += arguments[0].numel()
+    def count(self, _module: Any, _arguments: Any, inputs: dict[str, Any]) -> None:
+        mask = inputs.get("attention_mask")
+        self.tokens += inputs["input_ids"].numel() if mask is None else int(mask.sum())
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self.marks.append((time.perf_counter(), self.tokens))
@@ -35,7 +36,7 @@ def train(request: Request) -> object:
     dtype = torch.bfloat16 if mixed and request.lora_rank else torch.float32
     model = transformers.AutoModelForCausalLM.from_pretrained(request.model, dtype=dtype)
     clock = StepClock()
-    model.get_input_embeddings().register_forward_pre_hook(clock.count)
+    model.base_model.register_forward_pre_hook(clock.count, with_kwargs=True)
     settings = trl.SFTConfig(
         output_dir=request.folder,
         use_cpu=True,
@@ -45,6 +46,8 @@ def train(request: Request) -> object:
         gradient_accumulation_steps=request.records_in_a_step,
         num_train_epochs=1,
         max_length=None,
+        # The bf16 kernels gain more from round sizes than this padding costs.
+        pad_to_multiple_of=32 if mixed else None,
         optim="adamw_torch_fused",
         learning_rate=common.LEARNING_RATE,
         logging_strategy="no",

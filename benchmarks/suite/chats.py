@@ -36,12 +36,12 @@ class Epoch:
 
 
 def beside_trl(bench: Bench) -> list[Table]:
-    return _compare(bench, "An epoch of chats", records=48)
+    return _compare(bench, "An epoch of chats", records=24)
 
 
 def beside_trl_on_avx2(bench: Bench) -> list[Table]:
     with patch.dict(os.environ, HELD_TO_AVX2):
-        return _compare(bench, "An epoch of chats, held to AVX2", records=16)
+        return _compare(bench, "An epoch of chats, held to AVX2", records=12)
 
 
 def _compare(bench: Bench, title: str, records: int) -> list[Table]:
