@@ -130,6 +130,7 @@ TrainOptions read_train_options(const nb::dict& values) {
   read("memory", options.memory_bytes);
   read("outside_bytes", options.outside_bytes);
   read("offload", options.offload);
+  read("storage_timeout", options.storage_timeout_seconds);
   read("threads", options.threads);
   read("device", options.device,
        {{"auto", DeviceChoice::automatic},

@@ -19,7 +19,9 @@ list(APPEND headers
      core/dtype.h
      core/file.h
      core/hash.h
+     core/outage.h
      core/range.h
+     core/stopwatch.h
      core/tensor.h
      data/batches.h
      data/goldfish.h

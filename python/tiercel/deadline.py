@@ -4,8 +4,9 @@ import os
 import time
 from contextlib import suppress
 
-from tiercel.options.checkpoints import CheckpointOptions, duration
+from tiercel.options.checkpoints import CheckpointOptions
 from tiercel.ranks.job import is_first_process
+from tiercel.values import duration
 
 SQUEUE_SECONDS = 20
 

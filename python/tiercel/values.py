@@ -6,8 +6,10 @@ Each raises ValueError with what it expected. The engine decides which numbers m
 import math
 import operator
 import os
+import re
 import unicodedata
 from collections.abc import Callable, Iterable
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,6 +18,12 @@ from tiercel.errors import UserError
 
 Value = TypeVar("Value")
 Reader = Callable[[Any], Value]
+
+UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+LONGEST_SECONDS = 3650 * UNIT_SECONDS["d"]
+NUMBER = r"(\d{1,12}(?:\.\d+)?)"
+WITH_UNITS = re.compile("".join(f"(?:{NUMBER}{unit})?" for unit in UNIT_SECONDS))
+CLOCK = re.compile(r"(?:(\d{1,9})-)?(\d{1,9}):(\d\d):(\d\d)")
 
 
 def whole_number(value: Any, bits: int = 31) -> int:
@@ -59,6 +67,17 @@ def path(value: Any) -> Path:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise ValueError("a path")
     return Path(os.path.expanduser(value))
+
+
+def duration(value: Any) -> float:
+    """In seconds."""
+    text = str(value.total_seconds() if isinstance(value, timedelta) else value).lower()
+    text += "s" if re.fullmatch(NUMBER, text) else ""
+    if text and (match := WITH_UNITS.fullmatch(text) or CLOCK.fullmatch(text)):
+        parts = zip(match.groups("0"), UNIT_SECONDS.values(), strict=True)
+        if (seconds := sum(float(count) * unit for count, unit in parts)) <= LONGEST_SECONDS:
+            return seconds
+    raise ValueError("a time of up to ten years, such as 90s, 30m, 1h30m or 2-12:00:00")
 
 
 def places(value: Any) -> list[str]:

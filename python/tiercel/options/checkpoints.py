@@ -3,31 +3,14 @@
 import os
 import re
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any
 
 from tiercel import values
 from tiercel.errors import UserError
 from tiercel.options.base import OptionSet, option
-from tiercel.values import flag, whole_number
+from tiercel.values import NUMBER, duration, flag, whole_number
 
 CHECKPOINTS = "checkpoints"
-UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
-LONGEST_SECONDS = 3650 * UNIT_SECONDS["d"]
-NUMBER = r"(\d{1,12}(?:\.\d+)?)"
-WITH_UNITS = re.compile("".join(f"(?:{NUMBER}{unit})?" for unit in UNIT_SECONDS))
-CLOCK = re.compile(r"(?:(\d{1,9})-)?(\d{1,9}):(\d\d):(\d\d)")
-
-
-def duration(value: Any) -> float:
-    """In seconds."""
-    text = str(value.total_seconds() if isinstance(value, timedelta) else value).lower()
-    text += "s" if re.fullmatch(NUMBER, text) else ""
-    if text and (match := WITH_UNITS.fullmatch(text) or CLOCK.fullmatch(text)):
-        parts = zip(match.groups("0"), UNIT_SECONDS.values(), strict=True)
-        if (seconds := sum(float(count) * unit for count, unit in parts)) <= LONGEST_SECONDS:
-            return seconds
-    raise ValueError("a time of up to ten years, such as 90s, 30m, 1h30m or 2-12:00:00")
 
 
 def steps_or_duration(value: Any) -> int | float:

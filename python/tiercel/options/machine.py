@@ -20,6 +20,9 @@ class MachineOptions(OptionSet):
         "PATH[,rate=200MB/s][,size=100GB]",
         "folder or s3://bucket/prefix for state; repeat it for more (a scratch folder in DIR)",
     )
+    storage_timeout: float | None = option(
+        MACHINE, values.duration, "TIME", "how long to wait for a full disk or a lost store (1h)"
+    )
     device: str | None = choice(MACHINE, "auto|cpu|cuda", "what computes (auto)")
     device_memory: int | None = option(
         MACHINE, values.size, "SIZE", "cap on what a rank takes of its GPU (what is free)"

@@ -2,7 +2,7 @@
 
 KEPT = {
     *("from_scratch", "steps", "epochs", "seq_len", "batch_size", "seed", "no_shuffle"),
-    *("precision", "save_dtype", "save_every", "keep_checkpoints", "memory"),
+    *("precision", "save_dtype", "save_every", "keep_checkpoints", "memory", "storage_timeout"),
     *("chat_template", "template_arg", "columns", "mix", "train_on", "drop"),
     *("skip_broken", "allow_truncation", "no_cache", "holdout", "eval_every"),
     *("lr", "min_lr", "warmup", "schedule", "weight_decay", "clip", "betas", "eps", "moments"),

@@ -33,6 +33,12 @@ using Warn = std::function<void(const std::string&)>;
 /// It may start further operations, so it is called with no lock held.
 using Completion = std::function<void(std::exception_ptr)>;
 
+/// For a message that is quoted within another, and may or may not end in a full stop.
+inline std::string as_sentence(std::string message) {
+  if (!message.ends_with('.')) message += '.';
+  return message;
+}
+
 /// The system's words for an `errno` value.
 std::string system_message(int error_number);
 

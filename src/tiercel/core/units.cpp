@@ -47,4 +47,11 @@ std::string format_bytes(int64_t bytes) {
   return fmt::format("{:.{}f} {}", value, decimals, kUnits.at(unit));
 }
 
+std::string format_seconds(double seconds) {
+  if (seconds < 120) return fmt::format("{:.3g} s", seconds);
+  if (seconds < 3600) return fmt::format("{:.3g} min", seconds / 60);
+  if (seconds < 2 * 86400) return fmt::format("{:.3g} h", seconds / 3600);
+  return fmt::format("{:.4g} days", seconds / 86400);
+}
+
 }  // namespace tiercel

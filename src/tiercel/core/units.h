@@ -16,4 +16,7 @@ int64_t parse_bytes(std::string_view text, std::string_view option);
 /// Writes a size for people, such as "1.66 GiB".
 std::string format_bytes(int64_t bytes);
 
+/// Writes a time for people, such as "4 s" or "1.5 h".
+std::string format_seconds(double seconds);
+
 }  // namespace tiercel

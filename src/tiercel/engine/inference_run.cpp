@@ -86,7 +86,8 @@ void InferenceRun::open_files() {
   cpu_ = make_cpu_backend({threads_});
   store_ = open_store({.paths = options_.offload,
                        .host_ranks = static_cast<int>(job_.host_ranks().size()),
-                       .warn = warnings_.sink()});
+                       .warn = warnings_.sink(),
+                       .timeout_seconds = options_.storage_timeout_seconds});
 }
 
 TrainingJob InferenceRun::job(int64_t rows, int64_t row_length) const {

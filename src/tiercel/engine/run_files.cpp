@@ -52,7 +52,8 @@ void RunFiles::open_outputs(const TrainOptions& options, Communicator& job,
   refuse_together(job, [&] {
     StoreOptions store_options{.paths = options.offload,
                                .host_ranks = static_cast<int>(job.host_ranks().size()),
-                               .warn = warnings.sink()};
+                               .warn = warnings.sink(),
+                               .timeout_seconds = options.storage_timeout_seconds};
     // The final slash keeps a comma in the folder's name from being read as an option.
     if (options.offload.empty()) {
       default_scratch_ = options.out / "scratch/";

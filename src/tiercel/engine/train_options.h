@@ -9,6 +9,7 @@
 
 #include "tiercel/comm/grid.h"
 #include "tiercel/core/dtype.h"
+#include "tiercel/core/outage.h"
 #include "tiercel/engine/checkpoint/options.h"
 #include "tiercel/optim/settings.h"
 
@@ -82,6 +83,9 @@ struct TrainOptions {
 
   /// The columns of the token table that are held without their mean. A checkpoint sets its own.
   std::optional<std::map<int64_t, float>> centring;
+
+  /// How long the run waits for a full disk or a lost store to come back.
+  double storage_timeout_seconds = kDefaultStorageTimeoutSeconds;
 };
 
 }  // namespace tiercel

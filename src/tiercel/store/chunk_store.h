@@ -32,6 +32,8 @@ struct StoreOptions {
   Warn warn;  ///< Called from any thread.
   /// Whether the processes of this host take turns at each disk.
   bool lock_devices = true;
+  /// How long a transfer waits for storage that is full or away, before it fails.
+  double timeout_seconds = 0;
 };
 
 /// Keeps chunks on any number of paths, as one tier. The store picks the path at each write.

@@ -29,10 +29,4 @@ std::string failure_on_any_rank(Communicator& job, Action action) {
   return {};
 }
 
-/// For a message that is quoted within another, and may or may not end in a full stop.
-inline std::string as_sentence(std::string message) {
-  if (!message.ends_with('.')) message += '.';
-  return message;
-}
-
 }  // namespace tiercel
