@@ -95,6 +95,7 @@ class Faults : public ::testing::Test, protected TinyJob {
     options.steps = 5;
     options.micro_batch = 4;
     options.chunk_bytes = 1 << 20;
+    options.storage_timeout_seconds = 0.05;
     std::ofstream(options.model / "config.json")
         << R"({"model_type": "llama", "hidden_size": 16, "intermediate_size": 21,
                "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 97})";
