@@ -29,6 +29,7 @@ set(sources
     store/checksum.cpp
     store/lease.cpp
     store/s3/profile.cpp
+    store/s3/remedy.cpp
     store/s3/request.cpp
     store/s3/scratch_prefix.cpp
     store/s3/settings.cpp

@@ -13,8 +13,8 @@ if(TIERCEL_XXH3_DISPATCH AND EXISTS "${libxxhash_INCLUDEDIR}/xxh_x86dispatch.h")
 endif()
 
 target_sources(tiercel PRIVATE
-  checksum.cpp device_lock.cpp lane.cpp lease.cpp open_store.cpp path_spec.cpp placement.cpp
-  probe.cpp rates.cpp text.cpp tier.cpp
+  checksum.cpp device_lock.cpp lane.cpp lease.cpp open_store.cpp path_failure.cpp path_spec.cpp
+  placement.cpp probe.cpp rates.cpp text.cpp tier.cpp waiting_room.cpp
   file/extents.cpp file/file_path.cpp file/io_queue.cpp file/scratch_folder.cpp
-  s3/client.cpp s3/exchange.cpp s3/objects.cpp s3/profile.cpp s3/request.cpp s3/s3_path.cpp
-  s3/scratch_prefix.cpp s3/settings.cpp)
+  s3/client.cpp s3/exchange.cpp s3/objects.cpp s3/profile.cpp s3/remedy.cpp s3/request.cpp
+  s3/s3_path.cpp s3/scratch_prefix.cpp s3/settings.cpp)

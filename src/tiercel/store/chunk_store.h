@@ -29,7 +29,7 @@ struct StoreOptions {
   std::vector<std::string> paths;
   /// The ranks on this host, which divide each path's rate, size and free space among them.
   int host_ranks = 1;
-  Warn warn;  ///< Called from any thread.
+  Warn warn;  ///< Called from any thread. It must neither wait nor use the store.
   /// Whether the processes of this host take turns at each disk.
   bool lock_devices = true;
   /// How long a transfer waits for storage that is full or away, before it fails.
@@ -51,7 +51,7 @@ class ChunkStore {
   /// Throws a UserError unless the paths can hold `bytes` at once, in up to `chunks` chunks.
   virtual void reserve(int64_t bytes, int64_t chunks) = 0;
 
-  /// Replaces the chunk's content. Fails only when no path will take it.
+  /// Replaces the chunk's content. Fails only when no path takes it within the time-out.
   virtual void write(ChunkId chunk, std::span<const std::byte> bytes, Completion done) = 0;
   /// Gives exactly the bytes last written, or a RunError that names the path.
   virtual void read(ChunkId chunk, std::span<std::byte> bytes, Completion done) = 0;
@@ -61,6 +61,8 @@ class ChunkStore {
   /// Must not be called from a Completion.
   virtual void cancel() = 0;
 
+  /// Whether a transfer waits for storage that is full or away.
+  virtual bool is_paused() const = 0;
   virtual std::vector<PathStatus> paths() const = 0;
   /// A bound on the resident memory that the store adds while it holds `stored_bytes`.
   virtual int64_t overhead_bytes(int64_t stored_bytes) const = 0;

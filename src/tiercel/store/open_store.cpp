@@ -81,13 +81,13 @@ std::unique_ptr<ChunkStore> open_chunk_store(const StoreOptions& options, const 
   const std::vector<PathSpec> specs = parse_specs(options.paths);
   Members members;
   for (const PathSpec& spec : specs) {
-    auto path =
-        spec.is_s3() ? open_s3_path(spec.location, warn) : open_file_path(spec.location, warn);
+    auto path = spec.is_s3() ? open_s3_path(spec.location, warn, options.timeout_seconds)
+                             : open_file_path(spec.location, warn);
     members.push_back({.name = spec.location, .path = wrap(spec.location, std::move(path))});
   }
   assign_lanes(members, specs, options);
   assign_capacities(members, specs, options.host_ranks);
-  return make_tier(std::move(members), warn);
+  return make_tier(std::move(members), warn, options.timeout_seconds);
 }
 
 std::unique_ptr<ChunkStore> open_chunk_store(const StoreOptions& options) {

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "tiercel/core/error.h"
+#include "tiercel/store/path_failure.h"
 
 namespace tiercel {
 
@@ -33,7 +34,7 @@ struct PathTraits {
 ///
 /// Sizes and buffers are aligned to kPageBytes. Calls to allocate, release and trim never overlap
 /// each other; the rest may come from any thread. A transfer does not wait for storage and does not
-/// throw: it ends by its Completion, with a RunError that gives the cause and no credentials.
+/// throw: it ends by its Completion, with a PathFailure if it fails.
 /// A path checks no content. The destructor, called with nothing in flight, removes the scratch.
 class Path {
  public:

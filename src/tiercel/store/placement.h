@@ -19,7 +19,7 @@ struct Member {
   int64_t capacity_bytes = 0;
   int64_t bytes_read = 0;
   int64_t bytes_written = 0;
-  std::optional<std::string> failure;  ///< Why it was dropped.
+  std::optional<PathFailure> failure;  ///< Why it is dropped, and gets no writes.
   double credit_bytes = 0;             ///< How far it is behind its share of what was written.
 };
 

@@ -1,11 +1,13 @@
 #include "tiercel/store/tier.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "tiercel/core/pages.h"
 #include "tiercel/core/units.h"
 #include "tiercel/store/checksum.h"
 #include "tiercel/store/probe.h"
+#include "tiercel/store/waiting_room.h"
 
 namespace tiercel {
 namespace {
@@ -17,13 +19,12 @@ constexpr int64_t kBytesPerPiece = 512;
 /// Pieces average more than this, apart from the tails of chunks.
 constexpr int64_t kTypicalPieceBytes = kMiB / 2;
 
-std::string message_of(const std::exception_ptr& error) {
-  try {
-    std::rethrow_exception(error);
-  } catch (const std::exception& caught) {
-    return caught.what();
-  }
-}
+/// The first trial of a dropped path comes after this part of the time-out: 3.6 s by default.
+constexpr double kFirstTrialShare = 1e-3;
+/// Each failure doubles the time to the next trial, this often at most.
+constexpr int kMostDoublings = 6;
+/// A disk that is nearly full may come and go all through a run.
+constexpr int kMostToldDrops = 3;
 
 void check_alignment(std::span<const std::byte> bytes) {
   TIERCEL_ASSERT(reinterpret_cast<uintptr_t>(bytes.data()) % kPageBytes == 0);
@@ -37,6 +38,7 @@ struct Transfer {
   Completion done;
   int pending = 1;  ///< Pieces, and the caller while it starts them.
   std::exception_ptr error;
+  bool has_waited = false;
 
   uint64_t checksum_of(const Piece& piece) const {
     return checksum({data + piece.offset, static_cast<size_t>(piece.place.bytes)});
@@ -46,14 +48,34 @@ struct Transfer {
   }
 };
 
+/// What the tier remembers of a path's failures.
+struct Health {
+  std::optional<PathFailure> read_failure;  ///< Since the waiting reads last started.
+  int doublings = 0;
+  double trial_seconds = 0;  ///< When it may next be tried, while it is dropped.
+  bool is_on_trial = false;
+  int told_drops = 0;
+  bool is_told_dropped = false;  ///< Whether that is the last that the user heard of it.
+};
+
+std::string with_remedy(const std::string& problem, const std::string& remedy) {
+  return remedy.empty() ? as_sentence(problem) : as_sentence(problem) + " " + remedy;
+}
+
 class Tier final : public ChunkStore {
  public:
-  Tier(Members members, Warn warn) : warn_(std::move(warn)), members_(std::move(members)) {}
+  Tier(Members members, Warn warn, double timeout_seconds)
+      : warn_(std::move(warn)),
+        timeout_seconds_(timeout_seconds),
+        healths_(members.size()),
+        members_(std::move(members)),
+        waiting_room_(mutex_, Outage(timeout_seconds, warn_), [this] { forget_failures(); }) {}
   ~Tier() override { Tier::cancel(); }
 
   void probe(std::span<std::byte> buffer) override {
     check_alignment(buffer);
-    const Lock lock(mutex_);
+    Lock lock(mutex_);
+    idle_.wait(lock, [this] { return transfers_ == 0; });  // A trial may be under way.
     probe_rates(members_, buffer);
   }
 
@@ -61,7 +83,8 @@ class Tier final : public ChunkStore {
     const Lock lock(mutex_);
     int64_t capacity_bytes = 0;
     for (const Member& member : members_) {
-      capacity_bytes += member.failure ? 0 : member.capacity_bytes;
+      const bool may_return = member.failure && member.failure->may_pass && timeout_seconds_ > 0;
+      if (!member.failure || may_return) capacity_bytes += member.capacity_bytes;
     }
     if (bytes > capacity_bytes) {
       throw UserError(
@@ -77,6 +100,7 @@ class Tier final : public ChunkStore {
     check_alignment(bytes);
     Lock lock(mutex_);
     release(chunk);
+    for (Member& member : members_) try_if_due(member);
     const auto transfer = begin(chunk, const_cast<std::byte*>(bytes.data()), std::move(done));
     write_range(transfer, 0, std::ssize(bytes));
     settle(*transfer, lock);
@@ -105,6 +129,7 @@ class Tier final : public ChunkStore {
   void cancel() override {
     Lock lock(mutex_);
     if (cancellers_++ == 0) set_lanes_cancelling(true);
+    waiting_room_.retry_now();
     // Repeated, because a lane may have been about to hand its path one more transfer.
     while (transfers_ > 0) {
       lock.unlock();
@@ -113,6 +138,11 @@ class Tier final : public ChunkStore {
       idle_.wait_for(lock, std::chrono::milliseconds(100), [this] { return transfers_ == 0; });
     }
     if (--cancellers_ == 0) set_lanes_cancelling(false);
+  }
+
+  bool is_paused() const override {
+    const Lock lock(mutex_);
+    return waiting_transfers_ > 0;
   }
 
   std::vector<PathStatus> paths() const override {
@@ -145,12 +175,23 @@ class Tier final : public ChunkStore {
   using Lock = std::unique_lock<std::mutex>;
   using TransferPtr = std::shared_ptr<Transfer>;
 
-  bool is_dropped(const Member& member) const {
+  // A path that has stopped answering would make each queued piece wait for a time-out, so these
+  // two let them fail without an attempt.
+
+  std::exception_ptr known_write_error(const Member& member) const {
     const Lock lock(mutex_);
-    return member.failure.has_value();
+    return member.failure ? member.failure->as_error() : nullptr;
   }
 
-  // The rest are called with the mutex held, but for the two that end a piece.
+  std::exception_ptr known_read_error(const Member& member) {
+    const Lock lock(mutex_);
+    const std::optional<PathFailure>& failure = health_of(member).read_failure;
+    return failure && !waiting_room_.is_empty() ? failure->as_error() : nullptr;
+  }
+
+  // The rest are called with the mutex held, but for the three that end a piece.
+
+  Health& health_of(const Member& member) { return healths_[&member - members_.data()]; }
 
   std::vector<Piece>& pieces_of(ChunkId chunk) {
     TIERCEL_ASSERT(chunk >= 0);
@@ -171,26 +212,79 @@ class Tier final : public ChunkStore {
   /// Counts one part of the transfer as over, and completes it after the last.
   void settle(Transfer& transfer, Lock& lock) {
     if (--transfer.pending > 0) return;
+    if (transfer.has_waited) --waiting_transfers_;
+    // An outage that was given up on goes on, so that the next transfer does not wait anew.
+    if (waiting_transfers_ == 0 && !transfer.error && (transfer.has_waited || all_paths_work())) {
+      waiting_room_.end_outage();
+    }
     lock.unlock();
     std::exchange(transfer.done, nullptr)(std::exchange(transfer.error, nullptr));
     lock.lock();
     if (--transfers_ == 0) idle_.notify_all();
   }
 
+  /// Calls `retry` later, or fails the transfer if `failure` cannot be waited out.
+  void wait_out(const TransferPtr& transfer, const PathFailure& failure,
+                std::function<void()> retry) {
+    if (cancellers_ > 0) return transfer->fail(cancellation());
+    if (transfer->error) return;
+    std::string problem = failure.cause;
+    if (failure.may_pass && timeout_seconds_ > 0) {
+      if (waiting_room_.admit(with_remedy(problem, failure.remedy),
+                              [this, transfer, retry = std::move(retry)](Lock& lock) {
+                                retry();
+                                settle(*transfer, lock);
+                              })) {
+        ++transfer->pending;
+        if (!std::exchange(transfer->has_waited, true)) ++waiting_transfers_;
+        return;
+      }
+      problem = fmt::format("{} That lasted for all of --storage-timeout ({})",
+                            as_sentence(problem), format_seconds(timeout_seconds_));
+    }
+    transfer->fail(std::make_exception_ptr(RunError("{}", with_remedy(problem, failure.remedy))));
+  }
+
+  void forget_failures() {
+    for (Member& member : members_) {
+      if (member.failure && member.failure->may_pass) member.failure.reset();
+      health_of(member).read_failure.reset();
+    }
+  }
+
+  bool all_paths_work() {
+    return std::none_of(members_.begin(), members_.end(), [this](const Member& member) {
+      return (member.failure && member.failure->may_pass) || health_of(member).read_failure;
+    });
+  }
+
+  PathFailure why_nothing_fits() const {
+    PathFailure all{
+        .cause = fmt::format("no offload path can take more data ({})", describe_paths()),
+        .may_pass = false};
+    for (const Member& member : members_) {
+      if (!member.failure) continue;
+      all.may_pass |= member.failure->may_pass;
+      if (all.remedy.find(member.failure->remedy) == std::string::npos) {
+        all.remedy += (all.remedy.empty() ? "" : " ") + member.failure->remedy;
+      }
+    }
+    if (!all.may_pass && all.remedy.empty())
+      all.remedy = "Raise size=, or add a path with --offload.";
+    return all;
+  }
+
   void write_range(const TransferPtr& transfer, int64_t offset, int64_t bytes) {
     const auto pieces =
         place_pieces(members_, write_shares(members_, reserved_bytes_), offset, bytes);
     if (!pieces) {
-      return transfer->fail(std::make_exception_ptr(
-          RunError("no offload path can take more data ({}). Free some space or add a path with "
-                   "--offload.",
-                   describe_paths())));
+      return wait_out(transfer, why_nothing_fits(),
+                      [this, transfer, offset, bytes] { write_range(transfer, offset, bytes); });
     }
     for (const Piece& placed : *pieces) {
       const auto piece = std::make_shared<Piece>(placed);
       const auto start = [this, transfer, piece](Completion done) {
-        // A path that has stopped answering would make each queued piece wait for a time-out.
-        if (is_dropped(*piece->member)) return done(cancellation());
+        if (const auto error = known_write_error(*piece->member)) return done(error);
         piece->checksum = transfer->checksum_of(*piece);
         piece->member->path->write(piece->place, transfer->data + piece->offset, std::move(done));
       };
@@ -204,33 +298,87 @@ class Tier final : public ChunkStore {
 
   void end_write(const TransferPtr& transfer, const Piece& piece, const std::exception_ptr& error) {
     Lock lock(mutex_);
+    if (error) piece.member->path->release(piece.place);
     if (!error) {
       piece.member->bytes_written += piece.place.bytes;
       pieces_of(transfer->chunk).push_back(piece);
+      tell_of_return(*piece.member);
     } else if (cancellers_ > 0) {
-      piece.member->path->release(piece.place);
       transfer->fail(error);
     } else {
-      drop(*piece.member, message_of(error), lock);
+      drop(*piece.member, PathFailure::of(error));
       write_range(transfer, piece.offset, piece.place.bytes);
     }
     settle(*transfer, lock);
   }
 
-  void drop(Member& member, const std::string& cause, Lock& lock) {
+  void drop(Member& member, const PathFailure& failure) {
     if (member.failure) return;
-    member.failure = cause;
+    member.failure = failure;
+    Health& health = health_of(member);
+    put_off_trial(health);
     const auto working = [](const Member& other) { return !other.failure; };
-    // The loss of the last path is an error, which says all that a warning would.
-    if (std::none_of(members_.begin(), members_.end(), working)) return;
-    lock.unlock();
-    warn_(fmt::format("offload path {} is dropped: {}. The other paths take its share.",
-                      member.name, cause));
-    lock.lock();
+    // The loss of the last path is a pause or an error, which says all that a warning would.
+    if (waiting_transfers_ > 0 || std::none_of(members_.begin(), members_.end(), working)) return;
+    if (health.is_told_dropped) return;
+    health.is_told_dropped = true;
+    ++health.told_drops;
+    warn_(fmt::format("offload path {} is dropped: {}. The other paths take its share{}.",
+                      member.name, failure.cause,
+                      failure.may_pass ? " whenever it does not work" : ""));
+  }
+
+  void tell_of_return(const Member& member) {
+    Health& health = health_of(member);
+    if (member.failure || !health.is_told_dropped || health.told_drops >= kMostToldDrops) return;
+    health.is_told_dropped = false;
+    warn_(fmt::format("offload path {} works again, and has its share back.", member.name));
+  }
+
+  void put_off_trial(Health& health) {
+    const double seconds = timeout_seconds_ > 0
+                               ? std::min(timeout_seconds_, kDefaultStorageTimeoutSeconds)
+                               : kDefaultStorageTimeoutSeconds;
+    health.trial_seconds =
+        clock_.seconds() + std::ldexp(seconds * kFirstTrialShare, health.doublings);
+    health.doublings = std::min(health.doublings + 1, kMostDoublings);
+  }
+
+  /// Tries a dropped path with zeros, which take no memory, so that no chunk has to wait for it.
+  void try_if_due(Member& member) {
+    if (!member.failure || !member.failure->may_pass) return;
+    Health& health = health_of(member);
+    if (health.is_on_trial || clock_.seconds() < health.trial_seconds) return;
+    const Place place =
+        member.path->allocate(member.path->traits().smallest_piece_bytes, member.capacity_bytes);
+    if (place.bytes == 0) return;
+    health.is_on_trial = true;
+    ++transfers_;
+    const auto zeros = std::make_shared<Pages>(place.bytes);
+    member.lane->submit({Direction::kWrite, place.bytes,
+                         [&member, place, zeros](Completion done) {
+                           member.path->write(place, zeros->data(), std::move(done));
+                         },
+                         [this, &member, place, zeros](const std::exception_ptr& error) {
+                           end_trial(member, place, error == nullptr);
+                         }});
+  }
+
+  void end_trial(Member& member, Place place, bool works) {
+    const Lock lock(mutex_);
+    member.path->release(place);
+    health_of(member).is_on_trial = false;
+    if (works) {
+      member.failure.reset();
+    } else {
+      put_off_trial(health_of(member));
+    }
+    if (--transfers_ == 0) idle_.notify_all();
   }
 
   void read_piece(const TransferPtr& transfer, const Piece& piece, int attempt) {
-    const auto start = [piece, bytes = transfer->data + piece.offset](Completion done) {
+    const auto start = [this, piece, bytes = transfer->data + piece.offset](Completion done) {
+      if (const auto error = known_read_error(*piece.member)) return done(error);
       piece.member->path->read(piece.place, bytes, std::move(done));
     };
     ++transfer->pending;
@@ -246,12 +394,21 @@ class Tier final : public ChunkStore {
     Lock lock(mutex_);
     if (intact) {
       piece.member->bytes_read += piece.place.bytes;
-    } else if (attempt < kReadAttempts && cancellers_ == 0 && !transfer->error) {
-      read_piece(transfer, piece, attempt + 1);
+      health_of(*piece.member).read_failure.reset();
+      return settle(*transfer, lock);
+    }
+    PathFailure failure =
+        error ? PathFailure::of(error)
+              : PathFailure{.cause = "its checksum is wrong, so the stored data is corrupt",
+                            .may_pass = false};
+    attempt += failure.attempts;
+    if (attempt <= kReadAttempts && cancellers_ == 0 && !transfer->error) {
+      read_piece(transfer, piece, attempt);
     } else {
-      transfer->fail(std::make_exception_ptr(RunError(
-          "cannot read a chunk back from offload path {}: {}", piece.member->name,
-          error ? message_of(error) : "its checksum is wrong, so the stored data is corrupt")));
+      if (failure.may_pass && cancellers_ == 0) health_of(*piece.member).read_failure = failure;
+      failure.cause = fmt::format("cannot read a chunk back from offload path {}: {}",
+                                  piece.member->name, failure.cause);
+      wait_out(transfer, failure, [this, transfer, piece] { read_piece(transfer, piece, 1); });
     }
     settle(*transfer, lock);
   }
@@ -263,26 +420,33 @@ class Tier final : public ChunkStore {
   std::string describe_paths() const {
     std::string text;
     for (const Member& member : members_) {
-      text += fmt::format("{}{}: {}", text.empty() ? "" : "; ", member.name,
-                          member.failure.value_or(format_bytes(member.capacity_bytes)));
+      text +=
+          fmt::format("{}{}: {}", text.empty() ? "" : "; ", member.name,
+                      member.failure ? member.failure->cause : format_bytes(member.capacity_bytes));
     }
     return text;
   }
 
   const Warn warn_;
+  const double timeout_seconds_;
+  const Stopwatch clock_;
   mutable std::mutex mutex_;
   std::condition_variable idle_;
   std::vector<std::vector<Piece>> chunks_;
   int64_t reserved_bytes_ = 0;
   int transfers_ = 0;
   int cancellers_ = 0;
-  Members members_;  ///< Last, so that their threads end before the rest goes.
+  int waiting_transfers_ = 0;  ///< Those that have waited, and have not ended.
+  std::vector<Health> healths_;
+  // Last, so that their threads end before the rest goes.
+  Members members_;
+  WaitingRoom waiting_room_;
 };
 
 }  // namespace
 
-std::unique_ptr<ChunkStore> make_tier(Members members, Warn warn) {
-  return std::make_unique<Tier>(std::move(members), std::move(warn));
+std::unique_ptr<ChunkStore> make_tier(Members members, Warn warn, double timeout_seconds) {
+  return std::make_unique<Tier>(std::move(members), std::move(warn), timeout_seconds);
 }
 
 }  // namespace tiercel

@@ -8,6 +8,6 @@
 namespace tiercel {
 
 /// The store over paths that are already open.
-std::unique_ptr<ChunkStore> make_tier(Members members, Warn warn);
+std::unique_ptr<ChunkStore> make_tier(Members members, Warn warn, double timeout_seconds);
 
 }  // namespace tiercel

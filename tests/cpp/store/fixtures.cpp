@@ -3,11 +3,13 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstring>
 #include <future>
 #include <random>
 
 #include "tiercel/core/hash.h"
+#include "tiercel/core/stopwatch.h"
 #include "tiercel/store/lease.h"
 #include "tiercel/store/open_store.h"
 
@@ -41,6 +43,14 @@ Pages noise(int64_t bytes, uint64_t seed) {
 
 void await(const std::function<void(Completion)>& start) { launch(start).get(); }
 
+bool comes_true(const std::function<bool()>& condition, const std::function<void()>& step) {
+  for (const Stopwatch clock; !condition(); step()) {
+    if (clock.seconds() > 60) return false;
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  return true;
+}
+
 std::vector<std::filesystem::path> scratch_folders(const std::filesystem::path& folder) {
   std::vector<std::filesystem::path> found;
   for (const auto& entry : std::filesystem::directory_iterator(folder)) {
@@ -65,7 +75,10 @@ void StoreTest::open(std::vector<std::string> paths, int host_ranks) {
     // Some systems keep their temporary folder in RAM.
     if (warning.find("tmpfs") == std::string::npos) warnings_.push_back(warning);
   };
-  store_ = open_chunk_store({.paths = std::move(paths), .host_ranks = host_ranks, .warn = warn},
+  store_ = open_chunk_store({.paths = std::move(paths),
+                             .host_ranks = host_ranks,
+                             .warn = warn,
+                             .timeout_seconds = timeout_seconds_},
                             [this](const std::string& name, std::unique_ptr<Path> path) {
                               return std::make_unique<FaultyPath>(std::move(path), faults(name));
                             });
@@ -73,6 +86,13 @@ void StoreTest::open(std::vector<std::string> paths, int host_ranks) {
 
 std::filesystem::path StoreTest::chunks_file(const std::string& name) const {
   return scratch_folders(folder(name)).at(0) / "chunks";
+}
+
+int StoreTest::warnings_with(const std::string& fragment) {
+  const std::lock_guard lock(warnings_mutex_);
+  return static_cast<int>(std::ranges::count_if(warnings_, [&](const std::string& warning) {
+    return warning.find(fragment) != std::string::npos;
+  }));
 }
 
 void StoreTest::put(ChunkId chunk, int64_t bytes, uint64_t seed) {

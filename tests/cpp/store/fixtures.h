@@ -23,6 +23,10 @@ Pages noise(int64_t bytes, uint64_t seed);
 /// Starts an operation, waits for it, and throws what it ended with.
 void await(const std::function<void(Completion)>& start);
 
+/// Repeats `step` until `condition` holds. False if that takes a minute.
+bool comes_true(
+    const std::function<bool()>& condition, const std::function<void()>& step = [] {});
+
 /// The scratch folders inside an offload folder.
 std::vector<std::filesystem::path> scratch_folders(const std::filesystem::path& folder);
 
@@ -47,6 +51,10 @@ class StoreTest : public ::testing::Test {
   /// Writes, rewrites, discards and checks chunks of random sizes, many at once.
   void exercise(uint64_t seed, int rounds, int64_t largest_bytes);
 
+  /// How many warnings so far hold `fragment`.
+  int warnings_with(const std::string& fragment);
+
+  double timeout_seconds_ = 0;  ///< For `open`.
   TempFolder root_;
   std::map<std::string, Faults> faults_;
   std::mutex warnings_mutex_;

@@ -95,7 +95,11 @@ class FilePath final : public Path {
 
   void write(Place place, const std::byte* bytes, Completion done) override {
     if (passes_file_size_limit(place)) {
-      return done(std::make_exception_ptr(RunError("{} (see ulimit -f)", system_message(EFBIG))));
+      return done(
+          PathFailure{.cause = system_message(EFBIG),
+                      .remedy = "Raise the limit of `ulimit -f`, or add a path with --offload.",
+                      .may_pass = false}
+              .as_error());
     }
     queue_->submit({Direction::kWrite, place, const_cast<std::byte*>(bytes), std::move(done)});
   }

@@ -5,6 +5,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cerrno>
 #include <mutex>
 #include <thread>
@@ -17,8 +18,12 @@ namespace {
 
 constexpr int kThreads = 4;
 
-std::exception_ptr failure(const std::string& cause) {
-  return std::make_exception_ptr(RunError("{}", cause));
+std::exception_ptr system_failure(int error_number) {
+  const bool is_full = error_number == ENOSPC || error_number == EDQUOT;
+  return PathFailure{.cause = system_message(error_number),
+                     .remedy = is_full ? "Free some space." : "Check the disk and its mount.",
+                     .may_pass = error_number != EFBIG}
+      .as_error();
 }
 
 /// Moves what follows the first `moved` bytes. Going on after a short transfer brings out its
@@ -32,8 +37,10 @@ std::exception_ptr transfer_rest(int descriptor, const IoRequest& request, int64
     const ssize_t result =
         reading ? pread(descriptor, data, bytes, offset) : pwrite(descriptor, data, bytes, offset);
     if (result < 0 && errno == EINTR) continue;
-    if (result < 0) return failure(system_message(errno));
-    if (result == 0) return failure(reading ? "its file was cut short" : system_message(ENOSPC));
+    if (result < 0) return system_failure(errno);
+    if (result == 0 && !reading) return system_failure(ENOSPC);
+    if (result == 0)
+      return PathFailure{.cause = "its file was cut short", .may_pass = false}.as_error();
     moved += result;
   }
   return nullptr;
@@ -101,26 +108,31 @@ class ThreadQueue final : public IoQueue {
 
  private:
   void serve(const IoRequest& request) {
+    const int64_t failed_flushes = failed_flushes_;
     std::exception_ptr error = transfer_rest(descriptor_, request, 0);
     if (buffered_) {
-      if (!error && request.direction == Direction::kWrite) error = flush();
+      if (!error && request.direction == Direction::kWrite) error = flush(failed_flushes);
       // The whole file, because a cached folio that straddles the range would be kept.
       posix_fadvise(descriptor_, 0, 0, POSIX_FADV_DONTNEED);
     }
     request.done(error);
   }
 
-  /// A failed write-back is reported once, to any thread, so it is kept for all later writes.
-  std::exception_ptr flush() {
+  /// A failed write-back is reported once, to any thread, so it fails every write that had begun.
+  std::exception_ptr flush(int64_t failed_before_write) {
     const std::lock_guard lock(flush_mutex_);
-    if (flush_error_ == 0 && fdatasync(descriptor_) != 0) flush_error_ = errno;
-    return flush_error_ == 0 ? nullptr : failure(system_message(flush_error_));
+    if (fdatasync(descriptor_) != 0) {
+      flush_error_ = errno;
+      ++failed_flushes_;
+    }
+    return failed_flushes_ == failed_before_write ? nullptr : system_failure(flush_error_);
   }
 
   const int descriptor_;
   const bool buffered_;
   std::mutex flush_mutex_;
   int flush_error_ = 0;
+  std::atomic<int64_t> failed_flushes_ = 0;
   ThreadPool threads_{kThreads};
 };
 

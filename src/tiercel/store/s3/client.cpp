@@ -19,11 +19,14 @@ constexpr double kLongestWaitSeconds = 10;
 /// An upload that is broken off may still be stored, after the scratch was removed.
 constexpr double kGraceSeconds = 1;
 constexpr double kIdleSeconds = 3600;
+/// After more, the user would wait for minutes with no word of the cause.
+constexpr int kMostStalls = 2;
 
 struct Call {
   S3Request request;
   S3Client::Done done;
   int attempts = 0;
+  int stalls = 0;
   double due_seconds = 0;  ///< When the next attempt may start, or a cancelled one must end.
   bool cancelled = false;
   std::unique_ptr<Exchange> exchange;  ///< While an attempt is under way.
@@ -119,7 +122,8 @@ class CurlClient final : public S3Client {
     S3Response response = call->exchange->finish(result);
     detach(*call);
     const Patience& patience = call->request.patience;
-    if (call->cancelled || call->attempts >= patience.attempts ||
+    if (result == CURLE_OPERATION_TIMEDOUT) ++call->stalls;
+    if (call->cancelled || call->attempts >= patience.attempts || call->stalls >= kMostStalls ||
         !is_worth_retrying(result, response)) {
       return complete(call, std::move(response));
     }

@@ -117,10 +117,13 @@ S3Response Exchange::finish(CURLcode result) {
     response_.status = status;  // It says more than the broken upload that may follow it.
   } else if (result == CURLE_WRITE_ERROR) {
     response_.transport_error = "the answer is longer than it should be";
+    response_.has_wrong_size = true;
   } else if (result != CURLE_OK) {
     response_.transport_error = curl_easy_strerror(result);
   } else if (downloaded_bytes_ < request_.download.size()) {
     response_.transport_error = "the object was cut short";
+    // With no length given, a broken connection looks like the end of the object.
+    response_.has_wrong_size = response_.headers.contains("content-length");
   } else {
     response_.status = status;
   }

@@ -11,7 +11,7 @@ namespace tiercel {
 
 /// How long to go on trying.
 struct Patience {
-  int attempts = 9;
+  int attempts = 3;
   double first_wait_seconds = 0.2;  ///< The most before the second attempt. It then doubles.
   int stall_seconds = 30;           ///< An attempt that moves next to nothing for so long fails.
 };
@@ -32,6 +32,7 @@ struct S3Response {
   std::string transport_error;
   std::map<std::string, std::string> headers;  ///< By lower-case name.
   std::string body;                            ///< Unless it went to `download`.
+  bool has_wrong_size = false;                 ///< A whole answer did not fit `download`.
   int attempts = 0;
 
   bool ok() const { return status >= 200 && status < 300; }

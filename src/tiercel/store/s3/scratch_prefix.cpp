@@ -6,6 +6,8 @@
 #include <future>
 #include <vector>
 
+#include "tiercel/store/s3/remedy.h"
+
 namespace tiercel {
 namespace {
 
@@ -99,26 +101,6 @@ bool is_abandoned_prefix(S3Client& client, const std::string& scratch) {
                                                   .patience = kBrief})));
 }
 
-std::string remedy_for(const S3Response& response) {
-  const std::string code = response.error_code();
-  const std::string region = value_of(response.headers, "x-amz-bucket-region");
-  if (response.status == 0) return "Check AWS_ENDPOINT_URL, AWS_CA_BUNDLE and the network.";
-  if (code == "NoSuchBucket") return "Create the bucket, or check its name.";
-  if (code == "RequestTimeTooSkewed") return "Set this machine's clock.";
-  if (response.status / 100 == 3 || code == "AuthorizationHeaderMalformed") {
-    return fmt::format("Set AWS_REGION to {}.",
-                       region.empty() ? "the bucket's region" : uri_encode(region));
-  }
-  if (code == "AccessDenied") {
-    return "Use credentials that may put, get, list and delete objects there.";
-  }
-  if (response.status == 401 || response.status == 403 || code.ends_with("Token")) {
-    return "Check the credentials: AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and "
-           "AWS_SESSION_TOKEN, or AWS_PROFILE.";
-  }
-  return "Check the path, and that AWS_ENDPOINT_URL names a working S3 server.";
-}
-
 }  // namespace
 
 ScratchPrefix::ScratchPrefix(const std::string& location, Warn warn)
@@ -127,6 +109,7 @@ ScratchPrefix::ScratchPrefix(const std::string& location, Warn warn)
   const std::string bucket = rest.substr(0, rest.find('/'));
   parent_ = key_prefix(rest.substr(bucket.size()));
   own_ = parent_ + new_scratch_name() + "/";
+  own_url_ = fmt::format("s3://{}/{}", bucket, own_);
   const Variables environment = aws_environment();
   const S3Settings settings = read_s3_settings(bucket, environment);
   bucket_url_ = settings.bucket_url;
@@ -157,8 +140,10 @@ ScratchPrefix::ScratchPrefix(const std::string& location, Warn warn)
 ScratchPrefix::~ScratchPrefix() {
   renewal_.reset();
   if (const S3Response response = remove_scratch(*client_, own_); !response.ok()) {
-    warn_(fmt::format("cannot remove the scratch from {}: {}. The next run there will try again.",
-                      location_, response.problem()));
+    warn_(
+        fmt::format("cannot remove the objects under {}: {}. Delete them, since the provider may "
+                    "charge for them. The next run with that path on this host will try too.",
+                    own_url_, response.problem()));
   }
 }
 

@@ -33,6 +33,7 @@ class ScratchPrefix {
   const Warn warn_;
   std::string parent_;  ///< Empty, or ends in a slash, like the next.
   std::string own_;
+  std::string own_url_;
   std::string bucket_url_;
   std::unique_ptr<S3Client> client_;
   std::optional<LeaseRenewal> renewal_;
