@@ -9,6 +9,7 @@ nanobind_add_module(_engine NB_SUPPRESS_WARNINGS
   data.cpp
   inference.cpp
   job.cpp
+  limited_call.cpp
   machine.cpp
   module.cpp
   module_grid.cpp

@@ -16,6 +16,7 @@ void bind_audit(nb::module_& module);
 void bind_data(nb::module_& module);
 void bind_inference(nb::module_& module);
 void bind_job(nb::module_& module);
+void bind_limited_call(nb::module_& module);
 void bind_machine(nb::module_& module);
 void bind_module_grid(nb::module_& module);
 void bind_optimizer(nb::module_& module);

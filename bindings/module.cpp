@@ -34,6 +34,7 @@ NB_MODULE(_engine, module) {
   bind_data(module);
   bind_inference(module);
   bind_job(module);
+  bind_limited_call(module);
   bind_machine(module);
   bind_module_grid(module);
   bind_optimizer(module);

@@ -1,7 +1,7 @@
 from collections.abc import Callable
 from enum import Enum
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 version: str
 
@@ -138,6 +138,15 @@ class Job:
 def find_launch() -> Launch | None: ...
 def mpi_launcher() -> Path: ...
 def mpi_module_folder() -> Path: ...
+
+# bindings/limited_call.cpp
+
+_Result = TypeVar("_Result")
+
+def call_within(
+    work: Callable[[], _Result], seconds: float, most_bytes: int, last_words: str, /
+) -> _Result:
+    """Raises TimeoutError or MemoryError. If `work` cannot be stopped, the process ends."""
 
 # bindings/machine.cpp
 

@@ -21,7 +21,13 @@ from tiercel.dataset.records import (
 from tiercel.dataset.rows import Place
 from tiercel.dataset.settings import own_stop_ids
 from tiercel.dataset.template_arguments import check_arguments, with_defaults, without_defaults
-from tiercel.dataset.template_source import BUILT_IN, HOW_TO_GIVE_ONE, date_for, find_templates
+from tiercel.dataset.template_source import (
+    BUILT_IN,
+    HOW_TO_GIVE_ONE,
+    date_for,
+    find_templates,
+    template_name,
+)
 from tiercel.dataset.tokenizer import ModelTokenizer
 from tiercel.errors import UserError
 from tiercel.hub import ModelSource
@@ -187,7 +193,8 @@ class Documents:
         sources = self._templates or {"default": BUILT_IN["alpaca"]}
         arguments = self._options.template_arg or {}
         check_arguments(sources, arguments)
-        template = ChatTemplate(sources, self._tokenizer.named | arguments, self._date)
+        name = template_name(self._model.name, self._options.chat_template)
+        template = ChatTemplate(name, sources, self._tokenizer.named | arguments, self._date)
         markers = Markers(self._tokenizer, own_stop_ids(self._model))
         options = self._options
         chats = Chats(template, markers, self._boundaries, options.train_on, options.drop or ())

@@ -3,7 +3,7 @@
 from tiercel.budget import Budget
 from tiercel.dataset.records import Broken
 from tiercel.dataset.settings import own_stop_ids
-from tiercel.dataset.template_source import HOW_TO_GIVE_ONE, date_for, find_templates
+from tiercel.dataset.template_source import HOW_TO_GIVE_ONE, date_for, find_templates, template_name
 from tiercel.dataset.tokenizer import ModelTokenizer
 from tiercel.errors import UserError
 from tiercel.hub import ModelSource
@@ -22,7 +22,8 @@ class Prompter:
 
             arguments = options.template_arg or {}
             variables = self._tokenizer.named | arguments
-            self._template = ChatTemplate(sources, variables, date_for(sources, options))
+            name = template_name(model.name, options.chat_template)
+            self._template = ChatTemplate(name, sources, variables, date_for(sources, options))
             markers = Markers(self._tokenizer, own_stop_ids(model))
             stops.add(markers.ids.get(Habits(self._template, markers, [], {}).stop))
         self.has_template = self._template is not None

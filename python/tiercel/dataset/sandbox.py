@@ -7,13 +7,11 @@ from typing import Any, ClassVar, NoReturn
 from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context, LoopContext
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from tiercel.dataset.rows import MOST_RECORD_CHARS
 from tiercel.errors import UserError
 
-MOST_POWER_BITS = 1 << 16
 DICT_ATTRIBUTES = frozenset(dir(dict))
 LOOP_NUMBERS = frozenset(["index", "index0", "first", "last"])
 
@@ -30,9 +28,8 @@ class _GenerationTag(Extension):
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    """Also refuses the two operators by which a few characters ask for all memory."""
+    """Jinja's, with short cuts."""
 
-    intercepted_binops = frozenset(["*", "**"])
     _verdicts: ClassVar[dict[tuple[type, str], bool]] = {}
 
     def getattr(self, obj: Any, attribute: str) -> Any:
@@ -48,16 +45,6 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         if (key := (type(obj), attr)) not in self._verdicts:
             self._verdicts[key] = super().is_safe_attribute(obj, attr, value)
         return self._verdicts[key]
-
-    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        for repeated, times in ((left, right), (right, left)):
-            is_repeat = isinstance(repeated, str | list | tuple) and isinstance(times, int)
-            if is_repeat and len(repeated) * times > MOST_RECORD_CHARS:
-                raise TemplateError("it repeats a value too often")
-        is_power = operator == "**" and isinstance(left, int) and isinstance(right, int)
-        if is_power and left.bit_length() * right > MOST_POWER_BITS:
-            raise TemplateError("it computes too large a power")
-        return super().call_binop(context, operator, left, right)
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -85,12 +72,11 @@ def compile_template(source: str) -> Template:
     sandbox.filters["tojson"] = _to_json
     sandbox.globals["raise_exception"] = _raise_exception
     try:
-        template = sandbox.from_string(source)
+        return sandbox.from_string(source)
     except TemplateSyntaxError as error:
         fault = f"line {error.lineno}: {str(error.message).rstrip('.')}"
     except (RecursionError, SyntaxError):
         fault = "it is nested too deeply"
-    else:
-        template.globals = dict(template.globals)  # Each rendering copies them, and a chain slowly.
-        return template
+    except ValueError:
+        fault = "it has a number of thousands of digits"
     raise UserError(f"the chat template is not valid Jinja: {fault}. Mend it, or give another.")

@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
+
+from jinja2 import Template
 
 from tiercel.dataset.records import Broken, Message
 from tiercel.dataset.rows import MOST_RECORD_CHARS, TOO_LONG
 from tiercel.dataset.sandbox import compile_template
+from tiercel.dataset.template_limits import Guard
 
 Variables = Mapping[str, Any]
 # No template changes or escapes these words, so they show where it puts a message.
@@ -27,14 +30,17 @@ class Unrendered(Broken):
 
 
 class ChatTemplate:
-    def __init__(self, sources: Mapping[str, str], variables: Variables, date: str) -> None:
+    def __init__(
+        self, name: str, sources: Mapping[str, str], variables: Variables, date: str
+    ) -> None:
         """`variables` are the tokenizer's named tokens and the user's arguments."""
         self.source = sources["default"]
         self.all_sources = self.source + sources.get("tool_use", "")
         self.has_read_date = False
-        self._plain = compile_template(self.source)
-        self._with_tools = (
-            compile_template(sources["tool_use"]) if "tool_use" in sources else self._plain
+        self._guard = Guard(name)
+        self._plain, self._with_tools = (
+            self._guard.compile(partial(compile_template, source))
+            for source in (self.source, sources.get("tool_use", self.source))
         )
 
         def strftime_now(form: str) -> str:
@@ -42,7 +48,7 @@ class ChatTemplate:
             return datetime.fromisoformat(date).strftime(form)
 
         self._variables = {"tools": None, "documents": None, "strftime_now": strftime_now}
-        self._variables |= variables
+        self._variables = {**self._plain.globals, **self._variables, **variables}
 
     def render(self, messages: list[Message], variables: Variables, prompting: bool = False) -> str:
         if self._takes_only_lists:
@@ -73,17 +79,21 @@ class ChatTemplate:
     def _render(self, messages: list[Message], variables: Variables, prompting: bool) -> str:
         given = {**self._variables, **variables}
         given |= {"messages": messages, "add_generation_prompt": prompting}
-        blocks, chars = [], 0
-        try:
-            for block in (self._with_tools if given["tools"] else self._plain).generate(given):
-                blocks.append(block)
-                if (chars := chars + len(block)) > MOST_RECORD_CHARS:
-                    break
-        except Exception as error:  # A template can fail in any way that Python can.
-            raise Unrendered(str(error)[:300].rstrip(".")) from None
-        if chars > MOST_RECORD_CHARS:
+        template = self._with_tools if given["tools"] else self._plain
+        text = self._guard.render(partial(_text_of, template, given), given)
+        if len(text) > MOST_RECORD_CHARS:
             raise Broken(f"with the chat template, {TOO_LONG}")
-        return "".join(blocks)
+        return text
+
+
+def _text_of(template: Template, given: dict[str, Any]) -> str:
+    """Unlike `Template.render`, it spends no time on tracebacks and on copies of the globals."""
+    try:
+        return "".join(template.root_render_func(template.new_context(given, shared=True)))
+    except (MemoryError, RecursionError):
+        raise
+    except Exception as error:  # A template can fail in any way that Python can.
+        raise Unrendered(str(error)[:300].rstrip(".")) from None
 
 
 def _with_listed_content(message: Message) -> Message:

@@ -59,6 +59,16 @@ def find_templates(model: Path, chosen: Template | None = None) -> dict[str, str
     return found
 
 
+def template_name(model: str, chosen: Template | None) -> str:
+    """For messages about what `find_templates` has found."""
+    if isinstance(chosen, dict):
+        return "the run's chat template"
+    if chosen is None or chosen.lower() == NO_TEMPLATE:
+        return f"the chat template of {model}"
+    is_text = "{{" in chosen or "{%" in chosen
+    return "the template in --chat-template" if is_text else f"the chat template {chosen}"
+
+
 def date_for(templates: Mapping[str, str], options: ChatOptions) -> str:
     """The moment that a template is told it is. Empty if none of these asks."""
     if not any("strftime_now" in source for source in templates.values()):
