@@ -75,6 +75,13 @@ int64_t File::size() const {
   return status.st_size;
 }
 
+bool File::is_still_named() const {
+  struct stat opened {};
+  struct stat named {};
+  return fstat(descriptor_, &opened) == 0 && stat(path_.c_str(), &named) == 0 &&
+         opened.st_dev == named.st_dev && opened.st_ino == named.st_ino;
+}
+
 void File::read_at(int64_t offset, std::span<std::byte> bytes) const {
   transfer_all("read", *this, bytes.size(), [&](size_t done) {
     return pread(descriptor_, &bytes[done], bytes.size() - done, offset + static_cast<off_t>(done));

@@ -23,6 +23,8 @@ class File {
   const std::filesystem::path& path() const { return path_; }
   int descriptor() const { return descriptor_; }
   int64_t size() const;
+  /// Whether `path` still leads to this file. One that was deleted or moved goes on working.
+  bool is_still_named() const;
 
   void read_at(int64_t offset, std::span<std::byte> bytes) const;
   void write_at(int64_t offset, std::span<const std::byte> bytes) const;

@@ -19,6 +19,12 @@ void sync_folder(const std::filesystem::path& folder) {
   }
 }
 
+void make_folder(const std::filesystem::path& folder) {
+  std::error_code error;
+  create_directory(folder, error);
+  if (error) throw RunError("cannot create {}: {}", folder.string(), error.message());
+}
+
 void move_into_place(const std::filesystem::path& from, const std::filesystem::path& to) {
   std::error_code error;
   rename(from, to, error);

@@ -169,7 +169,10 @@ std::optional<Evaluation> RankTrainer::evaluate(const Executor::Poll& poll,
 
 void RankTrainer::save(ShardPort write, const Executor::Poll& poll) {
   ports_.write_shard = std::move(write);
-  run(sink_ != nullptr ? plan_.schedules.checkpointed_save : plan_.schedules.save, 0, poll, sink_);
+  StateSink* sink = std::exchange(sink_, nullptr);
+  run(sink != nullptr ? plan_.schedules.checkpointed_save : plan_.schedules.save, 0, poll, sink);
+  ports_.step.pending.reset();
+  counter_.emplace(hardware_.job, decoder_.grid(), hardware_.store);
 }
 
 void RankTrainer::run(const Schedule& schedule, int64_t step, const Executor::Poll& poll,

@@ -52,7 +52,8 @@ class RankTrainer {
   /// given up if `is_unwanted`, which is asked before each pass, holds on any rank.
   std::optional<Evaluation> evaluate(const Executor::Poll& poll,
                                      const std::function<bool()>& is_unwanted);
-  /// Finishes the last update, and hands over this rank's shards. That ends the training.
+  /// Between any two steps, as often as need be. It applies the pending update, hands over this
+  /// rank's shards, and changes no later step's bits.
   void save(ShardPort write, const Executor::Poll& poll);
 
  private:

@@ -58,7 +58,8 @@ RunPlan report_ranks(Communicator& job, const Settings& settings, const Budgeted
   const MemoryBudget& budget = planned.budget;
   const RunSchedules& schedules = plan.schedules;
   const int64_t written = schedules.load.traffic_bytes(Queue::write) +
-                          steps * schedules.step.traffic_bytes(Queue::write);
+                          steps * schedules.step.traffic_bytes(Queue::write) +
+                          schedules.save.traffic_bytes(Queue::write);
   const std::vector<RankPlan> ranks = from_all_ranks(
       job, RankPlan{schedules.device, schedules.host,
                     std::max(schedules.arenas.host_bytes, planned.probe_bytes), written});

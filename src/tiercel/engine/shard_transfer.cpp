@@ -62,10 +62,15 @@ void ShardCollector::collect(ParameterId parameter, std::span<const float> maste
 
 void ShardCollector::write(const Parameter& parameter, Range values,
                            std::span<const float> master) {
-  for (const TensorBlock& block : parameter.blocks_in(values)) {
-    const int64_t count = block.rows.size() * block.cols.size();
-    writer_->write(block, master.first(count));
-    master = master.subspan(count);
+  if (failure_) return;
+  try {
+    for (const TensorBlock& block : parameter.blocks_in(values)) {
+      const int64_t count = block.rows.size() * block.cols.size();
+      writer_->write(block, master.first(count));
+      master = master.subspan(count);
+    }
+  } catch (const RunError&) {
+    failure_ = std::current_exception();
   }
 }
 

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <exception>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "tiercel/comm/communicator.h"
@@ -22,6 +24,9 @@ class ShardCollector {
 
   /// All ranks call this with the same parameter.
   void collect(ParameterId parameter, std::span<const float> master);
+  /// The writer's error, after which it got no more. Thrown into a schedule, it would have cost the
+  /// state.
+  std::exception_ptr take_failure() { return std::exchange(failure_, nullptr); }
 
  private:
   void write(const Parameter& parameter, Range values, std::span<const float> master);
@@ -32,6 +37,7 @@ class ShardCollector {
   /// The parameters of each place on X × Y, or on the other ranks just their own.
   std::vector<std::vector<Parameter>> layouts_;
   std::vector<float> piece_;
+  std::exception_ptr failure_;
 };
 
 }  // namespace tiercel

@@ -13,7 +13,6 @@
 #include "tiercel/engine/checkpoint/stored_options.h"
 #include "tiercel/engine/device_choice.h"
 #include "tiercel/engine/held_out.h"
-#include "tiercel/engine/metrics_log.h"
 #include "tiercel/engine/planning/layout_choice.h"
 #include "tiercel/engine/planning/plan_record.h"
 #include "tiercel/engine/planning/plan_watch.h"
@@ -80,27 +79,19 @@ class Run {
                       format_bytes(report.memory_budget_bytes)));
     }
     observer_.planned(report);
-    const std::string record =
-        PlanRecord{report, shape_of(settings, device != nullptr), planned.plan, profile.machine()}
+    std::string record =
+        PlanRecord{as_published(report, options_.out), shape_of(settings, device != nullptr),
+                   planned.plan, profile.machine()}
             .json();
 
     Checkpointer checkpoints(options_, resumption_, files_, trainer, backend, report, job_,
                              observer_);
     trainer.adopt(std::move(planned.plan), trace_ ? &*trace_ : nullptr);
     if (device != nullptr) warn_if_unpinned(*device, job_, observer_);
-    refuse_together(job_, [&] {
-      checkpoints.load(poll("loading"));
-      if (job_.rank() != 0) return;
-      metrics_.emplace(options_.out);
-      // Until it is replaced, an older model keeps the plan that it was trained by.
-      if (!holds_model(options_.out)) save_plan(options_.out, record);
-    });
-    checkpoints.start(metrics_ ? &*metrics_ : nullptr);
+    refuse_together(job_, [&] { checkpoints.load(poll("loading")); });
+    checkpoints.start(std::move(record));
     run_steps(trainer, checkpoints, profile);
-    checkpoints.finish(
-        [&](ParameterId id, std::span<float> master) { collector.collect(id, master); },
-        poll("saving"));
-    if (job_.rank() == 0 && trainer.progress().step == steps) save_plan(options_.out, record);
+    checkpoints.finish(collector, poll("saving"));
     warnings_.deliver(observer_);
   }
 
@@ -120,9 +111,10 @@ class Run {
       if (drift && job_.rank() == 0) observer_.warning(*drift);
       held_out.complete(metrics);
       if (metrics.evaluation) watch = {};
-      if (metrics_) metrics_->append(metrics);
+      checkpoints.log(metrics);
       observer_.stepped(metrics);
       if (metrics.evaluation) observer_.evaluated(*metrics.evaluation);
+      if (checkpoints.save_if_failed(poll("saving"))) watch = {};
       if (!checkpoints.goes_on()) break;
     }
   }
@@ -143,7 +135,6 @@ class Run {
   int threads_;
   std::unique_ptr<Backend> cpu_;
   std::optional<Trace> trace_;
-  std::optional<MetricsLog> metrics_;
 };
 
 void train_on(Device* device, const std::string& device_name, const TrainOptions& options,

@@ -100,7 +100,8 @@ Program make_load_program(const TrainingJob& job, const ShardPort& read,
 }
 
 Program make_save_program(const TrainingJob& job, const StepPorts& ports, const ShardPort& write) {
-  Program program = job.new_program(Lifetime::closing);
+  // A save that fails is tried again, and training may go on after it.
+  Program program = job.new_program(Lifetime::repeating);
   program.set_phase(Phase::save);
   for (ParameterId parameter = 0; parameter < parameter_count(job); ++parameter) {
     const Shard& shard = job.state.shard(parameter);

@@ -40,16 +40,6 @@ TEST_F(Checkpoints, ADeadlineStopsAllRanksAtACheckpoint) {
   expect_same_as(undisturbed(2));
 }
 
-TEST_F(Checkpoints, AFailedCheckpointIsAWarningUnlessTheRunStopsThere) {
-  std::ofstream(path() / "file") << "no folder";
-  create_directories(options.out);
-  fs::create_symlink(path() / "file", checkpoints().root());
-  options.checkpoints.every_steps = 4;
-  EXPECT_TRUE(fails_with<RunError>("could not save", [&] { run(options, 2); }));
-  EXPECT_TRUE(run(options).heard("a checkpoint could not be saved"));
-  expect_same_as(undisturbed());
-}
-
 TEST_F(Checkpoints, TwoRunsCannotShareAFolder) {
   struct Rival : Listener {
     TrainOptions options;

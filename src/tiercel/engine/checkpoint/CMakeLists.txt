@@ -7,13 +7,16 @@ target_sources(
           folder.cpp
           manifest.cpp
           output_claim.cpp
+          output_site.cpp
           pacing.cpp
           resumption.cpp
           room.cpp
+          run_logs.cpp
           saver.cpp
           state_file.cpp
           state_index.cpp
           state_restorer.cpp
           state_writer.cpp
+          storage_wait.cpp
           stored_options.cpp
           stored_state.cpp)

@@ -2,10 +2,12 @@
 
 #include "tiercel/engine/checkpoint/pacing.h"
 #include "tiercel/engine/checkpoint/resumption.h"
+#include "tiercel/engine/checkpoint/run_logs.h"
 #include "tiercel/engine/checkpoint/saver.h"
-#include "tiercel/engine/metrics_log.h"
+#include "tiercel/engine/checkpoint/storage_wait.h"
 #include "tiercel/engine/rank_trainer.h"
 #include "tiercel/engine/run_files.h"
+#include "tiercel/engine/shard_transfer.h"
 
 namespace tiercel {
 
@@ -13,7 +15,8 @@ namespace tiercel {
 /// all ranks.
 ///
 /// A step's update rides the next step, and so does its checkpoint: each chunk is written as soon
-/// as it is updated, and the checkpoint counts when that next step has ended.
+/// as it is updated, and the checkpoint counts when that next step has ended. One that fails is
+/// tried again between steps, while the run pauses.
 class Checkpointer {
  public:
   /// Throws a UserError on all ranks if the disk is too small. `backend` is the one that trains.
@@ -23,31 +26,54 @@ class Checkpointer {
 
   /// Gives the trainer the checkpoint's state, or else the model's weights.
   void load(const Executor::Poll& poll);
-  /// Takes `out` over. `metrics` is empty, and null on all ranks but the first.
-  void start(const MetricsLog* metrics);
+  /// Takes `out` over.
+  void start(std::string plan_json);
 
   void before_step();
   /// Before the step's line is logged.
   void after_step(const StepMetrics& metrics);
-  /// After it is. Returns false if the run is to stop here.
+  void log(const StepMetrics& metrics);
+  /// If the checkpoint that was due has failed, it waits until one can be saved. Returns whether
+  /// that took time.
+  bool save_if_failed(const Executor::Poll& poll);
+  /// Returns false if the run is to stop here.
   bool goes_on();
 
-  /// Applies the last update. Then it leaves the model, whose shards go to `write`, or if the run
-  /// was stopped a checkpoint.
-  void finish(const ShardPort& write, const Executor::Poll& poll);
+  /// Applies the last update. Then it leaves the model, or if the run was stopped a checkpoint. If
+  /// it cannot, it saves what it can and throws a RunError that says how to go on.
+  void finish(ShardCollector& collector, const Executor::Poll& poll);
+
+  /// Between steps, in place of `finish`, when an error ends the run: saves a checkpoint if it can,
+  /// even in a run that has none. Returns what was saved and how to go on.
+  std::string rescue(const Executor::Poll& poll);
+  /// How to go on from what is saved, in a sentence. One rank may ask alone.
+  std::string way_on() const;
 
  private:
   void check_room(const RunPlan& plan);
   Manifest manifest() const;
-  void begin();
-  /// Returns why it failed, or nothing.
+  void warn(const std::string& message) const;
+  StorageWait last_wait() const;
+
+  // These return why they failed, or nothing, and the same on all ranks.
+  std::string restore_out();
+  std::string begin();
   std::string commit();
-  void commit_or_warn();
+  std::string try_checkpoint(const Executor::Poll& poll);
+  std::string insist_on_checkpoint(const Executor::Poll& poll);
+  std::string try_last_resorts(const std::string& failure, const SaveAttempt& attempt);
+  std::string try_model(ShardCollector& collector, bool saves_end, const Executor::Poll& poll);
+  std::string write_weights(ShardCollector& collector, bool saves_end, const Executor::Poll& poll);
+
   void pause(const Executor::Poll& poll);
+  void save_model(ShardCollector& collector, bool saves_end, const Executor::Poll& poll);
   void publish_model();
+  void complete_output(bool saves_end, const Executor::Poll& poll);
+  /// What `rescue` says of a checkpoint that ended with `failure`.
+  std::string describe_rescue(const std::string& failure) const;
 
   const TrainOptions& options_;
-  const Resumption& resumption_;
+  Resumption& resumption_;
   const RunFiles& files_;
   RankTrainer& trainer_;
   Backend& backend_;
@@ -56,10 +82,15 @@ class Checkpointer {
 
   Manifest common_;
   Companions companions_;
-  const MetricsLog* metrics_ = nullptr;
+  OutputSite site_;
+  std::optional<RunLogs> logs_;  ///< On the first rank.
   SavePacing pacing_;
   CheckpointSaver saver_;
   bool is_due_ = false;
+  std::string failure_;  ///< Of the checkpoint that was due.
+  /// Since the warning that checkpoints fail for good. No more of them are waited for then.
+  std::optional<Stopwatch> given_up_;
+  bool has_written_weights_ = false;
   RunEnd end_;
 };
 

@@ -68,6 +68,11 @@ int64_t CheckpointFolder::used_bytes() const {
   return bytes;
 }
 
+void CheckpointFolder::make_draft(int64_t step) const {
+  make_folder(root_);
+  make_folder(draft_of(step));
+}
+
 void CheckpointFolder::publish(int64_t step) const {
   for (const fs::directory_entry& entry : fs::recursive_directory_iterator(draft_of(step))) {
     if (entry.is_directory()) sync_folder(entry);
@@ -89,6 +94,12 @@ void CheckpointFolder::retire(int64_t step) const {
 void CheckpointFolder::retire_after(int64_t step) const {
   for (const int64_t other : steps()) {
     if (other > step) retire(other);
+  }
+}
+
+void CheckpointFolder::retire_before(int64_t step) const {
+  for (const int64_t other : steps()) {
+    if (other < step) retire(other);
   }
 }
 

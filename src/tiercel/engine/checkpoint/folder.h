@@ -33,8 +33,10 @@ class CheckpointFolder {
   int64_t used_bytes() const;
 
   // These throw a RunError.
+  void make_draft(int64_t step) const;
   void publish(int64_t step) const;
   void retire_after(int64_t step) const;
+  void retire_before(int64_t step) const;
   void retire_all_but_newest(int64_t count) const;
 
   /// This can take seconds, and may run beside the others.

@@ -94,6 +94,7 @@ Manifest read_fields(const JsonObject& root) {
     for (const std::string& name : kept.keys()) manifest.caller_options[name] = kept.text(name);
   }
   manifest.save_dtype = read_dtype(root, "save_dtype", {DType::f32, DType::bf16, DType::f16});
+  manifest.save_dtype_is_inherited = root.flag("save_dtype_is_inherited", false);
   manifest.batch_size = root.integer("batch_size", 1, kMostBatchRows);
   manifest.grid = read_grid(root);
   manifest.micro_batch = root.integer("micro_batch", 1, kMostBatchRows);
@@ -136,6 +137,7 @@ std::string format_manifest(const Manifest& manifest) {
             {"device", manifest.device},
             {"states", Json::object()},
             {"files", Json::object()}};
+  if (manifest.save_dtype_is_inherited) root["save_dtype_is_inherited"] = true;
   if (!manifest.caller_options.empty()) root["options"] = manifest.caller_options;
   for (int rank = 0; const StateFileInfo& file : manifest.states) {
     root["states"][state_file_name(rank++)] = {{"data_bytes", file.data_bytes},

@@ -34,7 +34,7 @@ bool is_still_named(int descriptor, const fs::path& path) {
   struct stat opened {};
   struct stat named {};
   return fstat(descriptor, &opened) == 0 && stat(path.c_str(), &named) == 0 &&
-         opened.st_ino == named.st_ino;
+         opened.st_dev == named.st_dev && opened.st_ino == named.st_ino;
 }
 
 void remove_markers(const fs::path& out) {
@@ -108,12 +108,18 @@ void OutputClaim::lock() {
   }
 }
 
+void OutputClaim::renew() {
+  if (!is_keeper() || is_still_named(lock_, out_ / kLockName)) return;
+  if (lock_ >= 0) close(std::exchange(lock_, -1));
+  lock();
+}
+
 void OutputClaim::release() {
-  if (lock_ >= 0) {
+  if (is_still_named(lock_, out_ / kLockName)) {
     remove_markers(out_);
     unlink((out_ / kLockName).c_str());
-    close(std::exchange(lock_, -1));
   }
+  if (lock_ >= 0) close(std::exchange(lock_, -1));
   if (made_out_) rmdir(out_.c_str());
 }
 

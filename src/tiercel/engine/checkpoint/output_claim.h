@@ -20,6 +20,9 @@ class OutputClaim {
   OutputClaim(const OutputClaim&) = delete;
   OutputClaim& operator=(const OutputClaim&) = delete;
 
+  /// Locks the folder again if it has lost its lock file. Throws a UserError if it is taken.
+  void renew();
+
   bool is_keeper() const { return !ranks_.empty(); }
   /// On a keeper: the ranks that write to its folder.
   const std::vector<int>& ranks() const { return ranks_; }

@@ -56,7 +56,13 @@ void SavePacing::step_ended() {
   longest_step_seconds_ = std::max(longest_step_seconds_, std::exchange(since_step_, {}).seconds());
 }
 
+void SavePacing::save_began() {
+  since_save_ = {};
+  is_hastened_ = false;
+}
+
 bool SavePacing::is_due(int64_t step) const {
+  if (is_hastened_) return true;
   if (const auto every = options_.every_steps) return *every > 0 && step % *every == 0;
   return since_save_.seconds() >= interval_seconds();
 }
@@ -65,6 +71,10 @@ bool SavePacing::is_late() const {
   // Going on may take a step that streams a checkpoint, then its update, which takes less than a
   // step, and then the last checkpoint, with the model if the run ends there.
   return seconds_left() < 2 * longest_step_seconds_ + 3 * save_seconds_ + exit_seconds_;
+}
+
+bool SavePacing::is_too_late_to_wait() const {
+  return seconds_left() < longest_step_seconds_ + 2 * save_seconds_ + exit_seconds_;
 }
 
 }  // namespace tiercel

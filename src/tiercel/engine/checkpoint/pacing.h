@@ -25,11 +25,17 @@ class SavePacing {
   /// Starts the clocks.
   void start();
   void step_ended();
-  void save_began() { since_save_ = {}; }
+  /// The time since `step_ended` was no part of a step.
+  void pause_ended() { since_step_ = {}; }
+  void save_began();
+  /// Makes a checkpoint due now.
+  void hasten() { is_hastened_ = true; }
   void expect_save_to_take(double seconds) { save_seconds_ = seconds; }
 
   bool is_due(int64_t step) const;
   bool is_late() const;
+  /// Whether the deadline leaves time for just one more attempt at saving.
+  bool is_too_late_to_wait() const;
 
  private:
   double interval_seconds() const;
@@ -41,6 +47,7 @@ class SavePacing {
   double longest_step_seconds_ = 0;
   double save_seconds_ = 0;
   double exit_seconds_ = 0;
+  bool is_hastened_ = false;
 };
 
 }  // namespace tiercel

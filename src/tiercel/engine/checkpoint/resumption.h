@@ -40,7 +40,7 @@ class Resumption {
   const std::optional<Checkpoint>& checkpoint() const { return checkpoint_; }
   /// The step of that checkpoint if it lies in `out`, and else 0.
   int64_t own_step() const { return is_own_ ? checkpoint_.value().manifest.progress.step : 0; }
-  const OutputClaim& claim() const { return claim_; }
+  OutputClaim& claim() { return claim_; }
   /// What all the manifests of this run share: its facts, its length and its device.
   const Manifest& identity() const { return identity_; }
 

@@ -11,9 +11,9 @@ namespace tiercel {
 
 /// What the first rank adds to each checkpoint.
 struct Companions {
-  const File* metrics = nullptr;
+  std::function<Content()> metrics;
   /// The model's configuration and tokenizer, by their names in a Hugging Face folder.
-  std::map<std::string, std::filesystem::path> model_files;
+  std::map<std::string, Content> model_files;
 };
 
 /// Makes one checkpoint at a time of the files that all ranks write. All make the same calls.
@@ -44,9 +44,19 @@ class CheckpointSaver {
   /// Writes a small file on all ranks at once, and says how long this rank's state would take.
   double estimate_seconds();
 
-  /// A schedule has to feed the result before `commit`.
-  StateSink& begin(Manifest manifest, std::string matmul_choices);
+  /// On this rank alone, and only on a keeper: whether someone has removed the newest checkpoint.
+  bool has_lost_newest() const;
+  /// Lowers `saved_step` if so. `out` must be in its place.
+  void notice_losses();
+  /// Removes the checkpoints before the newest, and returns whether there were any.
+  bool remove_older();
+
+  /// Returns why there can be no checkpoint now. If nothing, a schedule has to feed `sink`.
+  std::string begin(Manifest manifest, std::string matmul_choices);
+  StateSink& sink() { return writer_.value(); }
   bool is_saving() const { return writer_.has_value(); }
+  /// Of the checkpoint that was begun last.
+  int64_t begun_step() const { return manifest_.progress.step; }
   /// Returns why the checkpoint could not be written, or nothing.
   std::string commit(const Companions& companions);
   void discard();
@@ -65,7 +75,7 @@ class CheckpointSaver {
   int64_t keep_;
   int threads_;
   int64_t saved_step_;
-  bool is_keeper_;
+  const OutputClaim& claim_;
   Communicator& job_;
   const std::vector<Parameter>& parameters_;
   const ShardedState& state_;

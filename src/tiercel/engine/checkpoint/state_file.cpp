@@ -8,6 +8,7 @@
 #include <memory>
 #include <utility>
 
+#include "tiercel/core/folder.h"
 #include "tiercel/engine/checkpoint/state_index.h"
 #include "tiercel/store/checksum.h"
 
@@ -36,22 +37,16 @@ void require_checksum(const File& file, uint64_t found, uint64_t expected) {
   if (found != expected) throw RunError("{} does not match its checksum.", file.path().string());
 }
 
-File create_with_folder(const fs::path& path) {
-  std::error_code reported_next;
-  create_directories(path.parent_path(), reported_next);
-  return File::create(path);
-}
-
-/// Reads a whole file, into `copy` if there is one, and returns its checksum.
-uint64_t read_through(const File& file, int64_t size, const File* copy) {
+/// Reads all of it, for `take` if there is one, and returns its checksum.
+uint64_t read_through(const Content& content, const std::function<void(std::string_view)>& take) {
   const Pages buffer(kCheckpointBlockBytes);
   std::vector<uint64_t> checksums;
-  for (int64_t block = 0; block < blocks_in(size); ++block) {
-    const Range range = bytes_of_block(block, size);
+  for (int64_t block = 0; block < blocks_in(content.bytes); ++block) {
+    const Range range = bytes_of_block(block, content.bytes);
     const std::span bytes = buffer.span().first(range.size());
-    file.read_at(range.begin, bytes);
+    content.read(range.begin, bytes);
     checksums.push_back(checksum(bytes));
-    if (copy != nullptr) copy->append({reinterpret_cast<const char*>(bytes.data()), bytes.size()});
+    if (take) take({reinterpret_cast<const char*>(bytes.data()), bytes.size()});
   }
   return checksum_of(checksums);
 }
@@ -59,7 +54,7 @@ uint64_t read_through(const File& file, int64_t size, const File* copy) {
 }  // namespace
 
 StateFileWriter::StateFileWriter(const fs::path& path, int64_t expected_bytes)
-    : file_(create_with_folder(path)), buffers_(kCheckpointBuffers * kCheckpointBlockBytes) {
+    : file_(File::create(path)), buffers_(kCheckpointBuffers * kCheckpointBlockBytes) {
   if (fallocate(file_.descriptor(), 0, 0, expected_bytes) != 0 &&
       (errno == ENOSPC || errno == EDQUOT || errno == EFBIG)) {
     throw RunError("cannot write {}: {}", path.string(), system_message(errno));
@@ -198,18 +193,22 @@ void StateFileReader::verify(int file, const std::function<void(double)>& poll) 
   }
 }
 
-CompanionFile copy_companion(const File& source, const fs::path& folder, const std::string& name) {
-  const File output = create_with_folder(folder / name);
-  const int64_t size = source.size();
-  const uint64_t sum = read_through(source, size, &output);
+CompanionFile copy_companion(const Content& source, const fs::path& folder,
+                             const std::string& name) {
+  fs::path parent = folder;
+  for (const fs::path& part : fs::path(name).parent_path()) make_folder(parent /= part);
+  const File output = File::create(folder / name);
+  const uint64_t sum = read_through(source, std::bind_front(&File::append, &output));
   output.sync();
-  return {name, size, sum};
+  return {name, source.bytes, sum};
 }
 
-void read_companion(const fs::path& folder, const CompanionFile& expected, const File* copy) {
+void read_companion(const fs::path& folder, const CompanionFile& expected,
+                    const std::function<void(std::string_view)>& take) {
   const File file = File::open(folder / expected.name);
   require_size(file, expected.bytes);
-  require_checksum(file, read_through(file, expected.bytes, copy), expected.checksum);
+  const Content content{expected.bytes, std::bind_front(&File::read_at, &file)};
+  require_checksum(file, read_through(content, take), expected.checksum);
 }
 
 }  // namespace tiercel

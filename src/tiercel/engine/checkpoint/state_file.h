@@ -8,7 +8,7 @@
 #include <optional>
 #include <vector>
 
-#include "tiercel/core/file.h"
+#include "tiercel/core/content.h"
 #include "tiercel/core/pages.h"
 #include "tiercel/core/thread_pool.h"
 #include "tiercel/core/units.h"
@@ -27,8 +27,7 @@ inline constexpr size_t kCheckpointBuffers = 4;
 /// filled. Throws a RunError that names the file.
 class StateFileWriter {
  public:
-  /// Makes the folder, and claims the disk space for `expected_bytes` at once. At least as many
-  /// must follow.
+  /// Claims the disk space for `expected_bytes` at once. At least as many must follow.
   StateFileWriter(const std::filesystem::path& path, int64_t expected_bytes);
 
   int64_t bytes() const { return bytes_; }
@@ -87,11 +86,11 @@ class StateFileReader {
 };
 
 /// Copies a small file into a checkpoint's folder, and syncs it.
-CompanionFile copy_companion(const File& source, const std::filesystem::path& folder,
+CompanionFile copy_companion(const Content& source, const std::filesystem::path& folder,
                              const std::string& name);
-/// Appends one to `copy`, if that is given. Throws an error that names the file unless it is as the
-/// manifest says.
+/// Gives one to `take` in pieces, if that is given. Throws an error that names the file unless it
+/// is as the manifest says.
 void read_companion(const std::filesystem::path& folder, const CompanionFile& expected,
-                    const File* copy = nullptr);
+                    const std::function<void(std::string_view)>& take = {});
 
 }  // namespace tiercel

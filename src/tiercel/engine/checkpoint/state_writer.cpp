@@ -23,12 +23,13 @@ int64_t checkpoint_overhead_bytes(const ShardedState& state) {
          blocks * int64_t{sizeof(uint64_t)};
 }
 
-StateWriter::StateWriter(std::filesystem::path path, const std::vector<Parameter>& parameters,
-                         const ShardedState& state, std::string matmul_choices)
-    : path_(std::move(path)),
-      parameters_(parameters),
+StateWriter::StateWriter(const std::filesystem::path& path,
+                         const std::vector<Parameter>& parameters, const ShardedState& state,
+                         std::string matmul_choices)
+    : parameters_(parameters),
       state_(state),
-      matmul_choices_(std::move(matmul_choices)) {
+      matmul_choices_(std::move(matmul_choices)),
+      file_(std::in_place, path, stored_state_bytes(parameters, state)) {
   for (ParameterId id = 0; id < std::ssize(parameters); ++id) {
     const Shard& shard = state.shard(id);
     if (!shard.frozen()) unwritten_[shard.weights.chunk] = unwritten_[shard.optimizer.chunk] = id;
@@ -50,7 +51,7 @@ void StateWriter::take(ChunkId chunk, ChunkReader read, Completion done) {
 StateFileInfo StateWriter::finish() {
   close();
   if (failure_) std::rethrow_exception(failure_);
-  TIERCEL_ASSERT(unwritten_.empty());
+  if (!unwritten_.empty()) throw RunError("its step ended before all the state was written");
   return info_;
 }
 
@@ -64,7 +65,6 @@ void StateWriter::close() {
 }
 
 void StateWriter::serve() {
-  attempt([&] { file_.emplace(path_, stored_state_bytes(parameters_, state_)); });
   while (const std::optional<Handover> handover = next_handover()) {
     attempt([&] { write_chunk(*handover); });
     handover->done(nullptr);

@@ -21,7 +21,8 @@ int64_t checkpoint_overhead_bytes(const ShardedState& state);
 /// chunks over. A file that cannot be written never fails the schedule: `finish` tells of it.
 class StateWriter final : public StateSink {
  public:
-  StateWriter(std::filesystem::path path, const std::vector<Parameter>& parameters,
+  /// Throws if the file cannot be made, or the disk has no room for it.
+  StateWriter(const std::filesystem::path& path, const std::vector<Parameter>& parameters,
               const ShardedState& state, std::string matmul_choices);
   ~StateWriter() override;
 
@@ -48,7 +49,6 @@ class StateWriter final : public StateSink {
   void write_chunk(const Handover& handover);
   void write_index();
 
-  std::filesystem::path path_;
   const std::vector<Parameter>& parameters_;
   const ShardedState& state_;
   std::string matmul_choices_;

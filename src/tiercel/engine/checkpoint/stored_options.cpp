@@ -68,8 +68,9 @@ OptionTexts options_of(const StoredRun& run) {
       rows != facts.end() && !rows->second.empty()) {
     options["lora.token_rows"] = rows->second;
   }
-  const DType dtype = run.manifest.save_dtype;
-  options["--save-dtype"] = dtype == DType::f32 ? "fp32" : dtype == DType::f16 ? "fp16" : "bf16";
+  if (const DType dtype = run.manifest.save_dtype; !run.manifest.save_dtype_is_inherited) {
+    options["--save-dtype"] = dtype == DType::f32 ? "fp32" : dtype == DType::f16 ? "fp16" : "bf16";
+  }
   // A run that does not say has passed that check already.
   options.emplace("--allow-truncation", "on");
   const auto adapter = facts.find("--lora, --lora-alpha or --lora-targets");

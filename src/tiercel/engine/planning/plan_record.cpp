@@ -4,7 +4,6 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "tiercel/core/file.h"
 #include "tiercel/engine/planning/plan_charts.h"
 #include "tiercel/plan/names.h"
 #include "tiercel/plan/simulator.h"
@@ -152,10 +151,6 @@ std::string PlanRecord::json(const Outlook* outlook) const {
   }
   // A folder's name need not be UTF-8.
   return all.dump(2, ' ', false, Json::error_handler_t::replace) + '\n';
-}
-
-void save_plan(const std::filesystem::path& folder, const std::string& json) {
-  File::create(folder / "plan.json").append(json);
 }
 
 }  // namespace tiercel

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <filesystem>
 #include <string>
 
 #include "tiercel/engine/observer.h"
@@ -19,8 +18,5 @@ struct PlanRecord {
   /// Without an outlook, the step's timeline and memory are left out too.
   std::string json(const Outlook* outlook = nullptr) const;
 };
-
-/// Replaces plan.json in `folder`.
-void save_plan(const std::filesystem::path& folder, const std::string& json);
 
 }  // namespace tiercel

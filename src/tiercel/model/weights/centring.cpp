@@ -61,9 +61,10 @@ class UncentringWriter final : public ModelWriter {
       values = values.subspan(given.size());
     }
   }
-  std::map<std::string, std::filesystem::path> companions() const override {
-    return writer_->companions();
-  }
+  std::map<std::string, Content> companions() const override { return writer_->companions(); }
+  bool is_intact() const override { return writer_->is_intact(); }
+  void discard() override { writer_->discard(); }
+  void start_again(DType dtype) override { writer_->start_again(dtype); }
   void commit() override { writer_->commit(); }
 
  private:

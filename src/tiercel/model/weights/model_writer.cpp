@@ -1,12 +1,15 @@
 #include <fcntl.h>
 #include <fnmatch.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <cmath>
 #include <limits>
 #include <optional>
 #include <set>
+#include <tuple>
 #include <utility>
 
 #include "tiercel/core/folder.h"
@@ -89,8 +92,9 @@ void reserve(const File& file, int64_t bytes, const fs::path& target, int64_t mo
                (errno != ENOSPC && errno != EDQUOT && errno != EFBIG))) {
     return;
   }
-  throw UserError("{} has no room for the model's {}. Free some space, or choose another disk.",
-                  target.string(), format_bytes(model_bytes));
+  throw UserError(
+      "{} has no room for the model's {} ({}). Free some space, or choose another disk.",
+      target.string(), format_bytes(model_bytes), system_message(fits ? errno : ENOSPC));
 }
 
 std::vector<TensorId> saved_tensors_of(const ModelConfig& config) {
@@ -107,54 +111,79 @@ class FolderWriter final : public ModelWriter {
  public:
   FolderWriter(const ModelConfig& config, const ModelFolderOptions& options)
       : layout_(config, saved_tensors_of(config)),
-        staging_(std::in_place, options.target),
-        unwritten_values_(value_count(config, saved_tensors_of(config))),
+        target_(options.target),
+        values_(value_count(config, saved_tensors_of(config))),
+        // peft reads no shards.
+        shard_bytes_(config.lora ? std::numeric_limits<int64_t>::max() : options.shard_bytes),
+        single_name_(config.lora ? kAdapterFileName : kSingleFileName),
         config_name_(config.lora ? kAdapterConfigName : kConfigFile) {
     std::error_code absent;
     replaces_source_ =
         fs::equivalent(config.lora ? options.adapter : options.source, options.target, absent);
-    if (config.lora) {
-      // peft reads no shards.
-      stage_shards(options, kAdapterFileName, std::numeric_limits<int64_t>::max());
-      staging_->write(kAdapterConfigName, exported_adapter_config(config, options.base));
-    } else {
-      stage_shards(options, kSingleFileName, options.shard_bytes);
-      staging_->write(kConfigFile, exported_config(options.source, config, options.dtype));
+    for (const DType dtype : {DType::f32, DType::bf16, DType::f16}) {
+      configs_[dtype] = config.lora ? exported_adapter_config(config, options.base)
+                                    : exported_config(options.source, config, dtype);
     }
     for (const std::string_view name : kTokenizerFiles) {
-      has_tokenizer_ |= stage_copy(source_of("tokenizer.json", options), name);
+      has_tokenizer_ |= add_copy(source_of("tokenizer.json", options), name);
     }
-    stage_copy(source_of(kGenerationFile, options), kGenerationFile);
-    for (const auto& [name, text] : options.files) staging_->write(name, text);
+    add_copy(source_of(kGenerationFile, options), kGenerationFile);
+    const std::map<std::string, Content> copies = companions_;
+    for (const auto& [name, text] : options.files) companions_[name] = text_content(text);
+    stage(options.dtype);
+    for (const auto& [name, source] : copies) {
+      if (options.files.contains(name)) continue;
+      companions_[name] = kept_content(staging_->path() / name, source);
+    }
   }
 
   void write(const TensorBlock& block, std::span<const float> values) override {
     TIERCEL_ASSERT(staging_.has_value());
     const StoredBlock stored = layout_.locate(block);
-    const FileMatrix& matrix = matrices_[stored.index];
-    if (!stream_.write(matrix, stored, values)) {
-      throw RunError("cannot save tensor {}: {}", layout_.tensors()[stored.index].name,
-                     matrix.dtype == DType::f16
-                         ? "it has a value beyond the range of fp16. Use --save-dtype bf16 or fp32."
-                         : "it holds a NaN or an infinity. Train with a lower --lr.");
+    const bool was_sound = std::exchange(is_sound_, false);
+    if (!stream_.write(matrices_[stored.index], stored, values)) {
+      const std::string& name = layout_.tensors()[stored.index].name;
+      if (dtype_ == DType::f16 &&
+          std::ranges::all_of(values, [](float value) { return std::isfinite(value); })) {
+        throw WeightOverflow(
+            "cannot save tensor {}: it has a value beyond the range of fp16. Use --save-dtype "
+            "bf16 or fp32.",
+            name);
+      }
+      throw WeightNotFinite(
+          "cannot save tensor {}: it holds a NaN or an infinity. Train with a lower --lr.", name);
     }
+    is_sound_ = was_sound;
     unwritten_values_ -= std::ssize(values);
   }
 
-  std::map<std::string, fs::path> companions() const override {
-    std::map<std::string, fs::path> files;
-    for (const auto& entry : fs::recursive_directory_iterator(staging_.value().path())) {
-      const std::string name = entry.path().lexically_relative(staging_->path());
-      if (entry.is_regular_file() && !name.ends_with(".safetensors") && name != kIndexFileName) {
-        files[name] = entry.path();
-      }
-    }
+  std::map<std::string, Content> companions() const override {
+    std::map<std::string, Content> files = companions_;
+    files.emplace(config_name_, text_content(configs_.at(dtype_)));
     return files;
+  }
+
+  bool is_intact() const override { return is_sound_ && lost_file().empty(); }
+
+  void discard() override {
+    // The folder may have been renamed, and the shards would then take up their room for ever.
+    if (!has_moved_files_) {
+      for (const auto& shard : shards_) std::ignore = ftruncate(shard->descriptor(), 0);
+    }
+    is_sound_ = has_moved_files_ = false;
+    matrices_.clear();
+    shards_.clear();
+    staging_.reset();
+  }
+
+  void start_again(DType dtype) override {
+    discard();
+    stage(dtype);
   }
 
   void commit() override {
     TIERCEL_ASSERT(staging_.has_value() && unwritten_values_ == 0);
-    for (const auto& shard : shards_) shard->sync();
+    sync_staged_files();
     const fs::path& target = staging_->target();
     std::set<std::string> stale = files_of_model(target, has_tokenizer_);
     // A model that never saw the old one's canaries would seem to have kept them secret.
@@ -180,26 +209,37 @@ class FolderWriter final : public ModelWriter {
   }
 
  private:
-  void stage_shards(const ModelFolderOptions& options, std::string_view single_name,
-                    int64_t shard_bytes) {
-    const int64_t model_bytes = unwritten_values_ * size_of(options.dtype);
-    const auto shards = cut_into_shards(layout_.tensors(), options.dtype, shard_bytes);
+  void stage(DType dtype) {
+    dtype_ = dtype;
+    unwritten_values_ = values_;
+    staging_.emplace(target_);
+    stage_shards();
+    for (const auto& [name, content] : companions()) {
+      make_folder((staging_->path() / name).parent_path());
+      write_file(staging_->path() / name, content);
+    }
+    is_sound_ = true;
+  }
+
+  void stage_shards() {
+    const int64_t model_bytes = values_ * size_of(dtype_);
+    const auto shards = cut_into_shards(layout_.tensors(), dtype_, shard_bytes_);
     std::string weight_map;
     for (const std::span<const StoredTensor> tensors : shards) {
-      const std::string name = shards.size() == 1 ? std::string(single_name)
+      const std::string name = shards.size() == 1 ? std::string(single_name_)
                                                   : fmt::format("model-{:05}-of-{:05}.safetensors",
                                                                 shards_.size() + 1, shards.size());
       const auto file = std::make_shared<const File>(File::create(staging_->path() / name));
       shards_.push_back(file);
-      const std::string header = safetensors_header(tensors, options.dtype);
+      const std::string header = safetensors_header(tensors, dtype_);
       int64_t offset = std::ssize(header);
       for (const StoredTensor& tensor : tensors) {
-        matrices_.push_back({file, offset, options.dtype, tensor.cols()});
-        offset += tensor.size() * size_of(options.dtype);
+        matrices_.push_back({file, offset, dtype_, tensor.cols()});
+        offset += tensor.size() * size_of(dtype_);
         weight_map +=
             fmt::format("{}    \"{}\": \"{}\"", weight_map.empty() ? "" : ",\n", tensor.name, name);
       }
-      reserve(*file, offset, options.target, model_bytes);
+      reserve(*file, offset, target_, model_bytes);
       file->append(header);
     }
     if (shards.size() == 1) return;
@@ -208,27 +248,61 @@ class FolderWriter final : public ModelWriter {
                                                 model_bytes, weight_map));
   }
 
-  /// Copies a file, or a folder of chat templates. Returns whether the source has it.
-  bool stage_copy(const fs::path& source, const fs::path& name) {
+  /// Adds a file, or a folder of chat templates. Returns whether the source has it.
+  bool add_copy(const fs::path& source, const fs::path& name) {
     if (!fs::exists(source / name)) return false;
     if (!fs::is_directory(source / name)) {
-      staging_->copy(source / name, name);
+      companions_[name] = path_content(source / name);
       return true;
     }
-    fs::create_directory(staging_->path() / name);
     for (const std::string& file : names_like(source / name, "*.jinja")) {
-      staging_->copy(source / name / file, name / file);
+      companions_[name / file] = path_content(source / name / file);
     }
     return true;
   }
 
+  /// A staged file that someone has deleted or moved, or nothing.
+  fs::path lost_file() const {
+    for (const auto& shard : shards_) {
+      if (!shard->is_still_named()) return shard->path();
+    }
+    std::vector<fs::path> names;
+    for (const auto& [name, content] : companions()) names.emplace_back(name);
+    if (shards_.size() > 1) names.emplace_back(kIndexFileName);
+    for (const fs::path& name : names) {
+      std::error_code absent;
+      if (!exists(staging_->path() / name, absent)) return staging_->path() / name;
+    }
+    return {};
+  }
+
+  /// Ends the writing. A failed sync may lose bytes, so it is never just tried again.
+  void sync_staged_files() {
+    is_sound_ = false;
+    for (const auto& shard : shards_) shard->sync();
+    if (const fs::path lost = lost_file(); !lost.empty()) {
+      throw RunError("{} is gone", lost.string());
+    }
+    has_moved_files_ = true;
+  }
+
   FileLayout layout_;
+  fs::path target_;
+  int64_t values_;
+  int64_t shard_bytes_;
+  std::string_view single_name_;
+  std::string_view config_name_;
+  std::map<DType, std::string> configs_;
+  std::map<std::string, Content> companions_;  ///< But for the configuration.
+
+  DType dtype_ = DType::f32;
   std::optional<StagingFolder> staging_;  ///< Until the commit.
   std::vector<std::shared_ptr<const File>> shards_;
   std::vector<FileMatrix> matrices_;  ///< One for each tensor of the layout.
   BlockStream stream_;
-  int64_t unwritten_values_;
-  std::string_view config_name_;
+  int64_t unwritten_values_ = 0;
+  bool is_sound_ = false;
+  bool has_moved_files_ = false;
   bool replaces_source_ = false;
   bool has_tokenizer_ = false;
 };

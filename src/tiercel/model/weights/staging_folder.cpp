@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -17,6 +18,13 @@ namespace tiercel {
 namespace {
 
 namespace fs = std::filesystem;
+
+bool names_open_folder(const fs::path& path, int descriptor) {
+  struct stat opened {};
+  struct stat named {};
+  return fstat(descriptor, &opened) == 0 && lstat(path.c_str(), &named) == 0 &&
+         opened.st_dev == named.st_dev && opened.st_ino == named.st_ino;
+}
 
 }  // namespace
 
@@ -42,30 +50,19 @@ StagingFolder::StagingFolder(fs::path target)
 }
 
 StagingFolder::~StagingFolder() {
-  std::error_code ignored;
-  fs::remove_all(path_, ignored);
+  // The target may have been removed, and be another run's by now.
+  if (names_open_folder(path_, lock_)) {
+    std::error_code ignored;
+    fs::remove_all(path_, ignored);
+    if (made_target_) rmdir(target_.c_str());
+  }
   close(lock_);
-  if (made_target_) rmdir(target_.c_str());
 }
 
 void StagingFolder::write(const fs::path& name, std::string_view text) const {
   const File file = File::create(path_ / name);
   file.append(text);
   file.sync();
-}
-
-void StagingFolder::copy(const fs::path& source, const fs::path& name) const {
-  constexpr int64_t kRunBytes = int64_t{64} * 1024;
-  const File input = File::open(source);
-  const File output = File::create(path_ / name);
-  const int64_t size = input.size();
-  std::vector<std::byte> run;
-  for (int64_t offset = 0; offset < size; offset += kRunBytes) {
-    run.resize(std::min(kRunBytes, size - offset));
-    input.read_at(offset, run);
-    output.write_at(offset, run);
-  }
-  output.sync();
 }
 
 void StagingFolder::publish(const fs::path& name) const {

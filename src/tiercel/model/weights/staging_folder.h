@@ -21,8 +21,6 @@ class StagingFolder {
 
   /// Writes and syncs a file.
   void write(const std::filesystem::path& name, std::string_view text) const;
-  /// Copies and syncs the contents of a file, or of the file that a link leads to.
-  void copy(const std::filesystem::path& source, const std::filesystem::path& name) const;
 
   /// Moves a staged file or folder over the target's.
   void publish(const std::filesystem::path& name) const;

@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 
+#include "tiercel/core/content.h"
 #include "tiercel/core/error.h"
 #include "tiercel/core/units.h"
 #include "tiercel/model/tensors.h"
@@ -66,14 +67,33 @@ struct ModelFolderOptions {
   Centring centring;                         ///< Of the weights that will be given.
 };
 
+/// A weight that is a NaN or an infinity.
+class WeightNotFinite : public RunError {
+ public:
+  using RunError::RunError;
+};
+
+/// A weight that fp16 has no finite value for.
+class WeightOverflow : public RunError {
+ public:
+  using RunError::RunError;
+};
+
 /// Writes a Hugging Face folder from blocks that come in any order, each value once. Until
 /// `commit`, a model already in the target stays whole, and destruction leaves nothing behind.
 class ModelWriter {
  public:
   virtual ~ModelWriter() = default;
+  /// Throws one of the two errors above, or another RunError if the disk fails.
   virtual void write(const TensorBlock& block, std::span<const float> values) = 0;
-  /// Until `commit`: where the folder's files other than weights lie, by their names in it.
-  virtual std::map<std::string, std::filesystem::path> companions() const = 0;
+  /// The folder's files other than weights, by their names in it. They outlast their sources.
+  virtual std::map<std::string, Content> companions() const = 0;
+  /// Whether no call has failed or ended the writing, and all unfinished files are still there.
+  virtual bool is_intact() const = 0;
+  /// Removes the unfinished files, and so gives their room back.
+  virtual void discard() = 0;
+  /// Discards, and starts a folder in `dtype`, which needs all blocks again.
+  virtual void start_again(DType dtype) = 0;
   /// The configuration comes last, so the folder never loads as a part or a mixture of models.
   virtual void commit() = 0;
 };
