@@ -5,6 +5,7 @@ from itertools import zip_longest
 from tiercel.dataset.columns import Columns
 
 MOST_TITLE_ROWS = 50
+HOW_FAR_IT_IS_SOUGHT = f" At most {MOST_TITLE_ROWS} rows may stand above the header."
 BLANK = " \t\ufeff\x1a"
 
 

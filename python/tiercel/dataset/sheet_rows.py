@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from tiercel.budget import MIB
-from tiercel.dataset.header import MOST_TITLE_ROWS, Header
+from tiercel.dataset.header import HOW_FAR_IT_IS_SOUGHT, MOST_TITLE_ROWS, Header
 from tiercel.dataset.records import Broken
 from tiercel.dataset.rows import Place, Reading, Row
 from tiercel.dataset.splits import TRAIN, split_named
@@ -49,7 +49,7 @@ def read_rows(path: Path, reading: Reading) -> Iterator[Row]:
                 widest = max(widest, list(filter(None, names)), key=len)
         if widest and not tables:
             mismatch = reading.columns.describe_mismatch(widest)
-            raise UserError(f"{path}: the header's columns are {mismatch}")
+            raise UserError(f"{path}: the header's columns are {mismatch}{HOW_FAR_IT_IS_SOUGHT}")
         chosen = [table for table in tables if len(tables) == 1 or _is_for_training(table[0])]
         for sheet in book.worksheets:
             if all(sheet is not table[0] for table in chosen) and any(_filled_rows(sheet, path)):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from tiercel.budget import Budget
-from tiercel.dataset.header import BLANK, MOST_TITLE_ROWS, Header
+from tiercel.dataset.header import BLANK, HOW_FAR_IT_IS_SOUGHT, MOST_TITLE_ROWS, Header
 from tiercel.dataset.records import Broken
 from tiercel.dataset.rows import MOST_RECORD_CHARS, SMALL_CHARS, TOO_LONG, Place, Reading, Row
 from tiercel.dataset.text_file import TextFile
@@ -131,4 +131,5 @@ def _find_header(file: TextFile, reading: Reading) -> tuple[Header, str, bool] |
     if not titles:
         return None
     mismatch = reading.columns.describe_mismatch(widest[1])
+    mismatch += HOW_FAR_IT_IS_SOUGHT if titles > MOST_TITLE_ROWS else ""
     raise UserError(f"{Place(file.path, widest[0])}: the header's columns are {mismatch}")

@@ -17,7 +17,7 @@ class Limits(NamedTuple):
     mib: int
 
 
-COMPILING = Limits(seconds=5, mib=64)
+COMPILING = Limits(seconds=3, mib=64)
 RENDERING = Limits(seconds=2, mib=16)
 # A large chat gets more, by the characters of its texts and the number of its values.
 BYTES_PER_CHAR, BYTES_PER_VALUE = 64, 2048
