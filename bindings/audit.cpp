@@ -8,6 +8,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "engine_call.h"
 #include "python_observer.h"
 #include "tiercel/audit/paced.h"
 #include "tiercel/audit/planting.h"
@@ -62,7 +63,7 @@ void bind_audit(nb::module_& module) {
     const TrainOptions options = read_train_options(values);
     const AuditOptions audit_options = read_audit_options(values);
     PythonObserver observer(listener);
-    const nb::gil_scoped_release without_gil;
+    const EngineCall call;
     return audit(options, {*make_single_process(), observer}, audit_options);
   });
 

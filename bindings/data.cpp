@@ -8,6 +8,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "engine_call.h"
 #include "tiercel/core/host.h"
 #include "tiercel/data/goldfish.h"
 #include "tiercel/data/packed_part.h"
@@ -21,7 +22,7 @@ namespace {
 
 using Path = std::filesystem::path;
 using Ids = std::vector<int32_t>;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+using WithoutGil = nb::call_guard<EngineCall>;
 
 struct DataSurvey : DataCounts {
   int64_t seq_len = 0;

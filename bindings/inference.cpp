@@ -2,6 +2,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "engine_call.h"
 #include "python_observer.h"
 #include "tiercel/engine/evaluation.h"
 #include "tiercel/engine/generation.h"
@@ -33,7 +34,7 @@ void bind_inference(nb::module_& module) {
 
   module.def("check_evaluation", [](const nb::dict& values, int ranks) {
     const TrainOptions options = read_train_options(values);
-    const nb::gil_scoped_release without_gil;
+    const EngineCall call;
     const BatchOptions rows = resolve_scoring_settings(options, ranks).batches;
     if (options.tokens.empty()) return;
     open_batches(options.tokens, one_pass(rows, rows.holdout > 0 ? Side::held_out : Side::training),
@@ -45,7 +46,7 @@ void bind_inference(nb::module_& module) {
       [](const nb::dict& values, nb::handle listener, Communicator* job) {
         const TrainOptions options = read_train_options(values);
         PythonObserver observer(listener);
-        const nb::gil_scoped_release without_gil;
+        const EngineCall call;
         const auto alone = make_single_process();
         observer.evaluated(evaluate(options, {job != nullptr ? *job : *alone, observer}));
       },
@@ -64,7 +65,7 @@ void bind_inference(nb::module_& module) {
       return nb::cast<bool>(on_token(prompt, token));
     };
     PythonObserver observer(listener);
-    const nb::gil_scoped_release without_gil;
+    const EngineCall call;
     return generate(options, {*make_single_process(), observer}, generation, prompts);
   });
 }

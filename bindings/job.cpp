@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "engine_call.h"
 #include "tiercel/comm/cores.h"
 #include "tiercel/comm/launcher.h"
 #include "tiercel/comm/mpi_loader.h"
@@ -40,7 +41,7 @@ class Membership {
 };
 
 void bind_membership(nb::module_& module) {
-  const nb::call_guard<nb::gil_scoped_release> without_gil;
+  const nb::call_guard<EngineCall> without_gil;
   const nb::class_<Communicator> communicator(module, "Communicator");
 
   nb::class_<Membership>(module, "Job")

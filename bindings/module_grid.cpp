@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "bindings.h"
+#include "engine_call.h"
 #include "tiercel/model/layers/head_layout.h"
 #include "tiercel/plan/module_grid.h"
 
@@ -85,7 +86,7 @@ void bind_module_grid(nb::module_& module) {
                   return nb::cast<double>(seconds(gathers, size, values));
                 })};
         (has_device ? machine.device : machine.host) = {rates.first, rates.second};
-        const nb::gil_scoped_release without_gil;
+        const EngineCall call;
         return choose_module_grid(job, ranks, machine);
       },
       nb::arg("layers"), nb::arg("value_bytes"), nb::arg("batch"), nb::arg("ranks"),

@@ -2,6 +2,7 @@
 #include <nanobind/stl/string.h>
 
 #include "bindings.h"
+#include "engine_call.h"
 #include "tiercel/engine/planning/forecast.h"
 
 namespace tiercel::bindings {
@@ -67,7 +68,7 @@ void bind_planning(nb::module_& module) {
       [](const nb::dict& values, nb::handle warn, Communicator* job) {
         const TrainOptions options = read_train_options(values);
         WarningObserver observer(warn);
-        const nb::gil_scoped_release without_gil;
+        const EngineCall call;
         const auto alone = make_single_process();
         return forecast(options, job != nullptr ? *job : *alone, observer);
       },
@@ -76,7 +77,7 @@ void bind_planning(nb::module_& module) {
   module.def("plan_for_cluster", [](const nb::dict& values, const nb::dict& described, int ranks) {
     const TrainOptions options = read_train_options(values);
     const Cluster cluster = read_cluster(described);
-    const nb::gil_scoped_release without_gil;
+    const EngineCall call;
     return forecast(options, cluster, ranks);
   });
 }

@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "engine_call.h"
 #include "python_observer.h"
 #include "tiercel/engine/checkpoint/export.h"
 #include "tiercel/engine/merge.h"
@@ -86,7 +87,7 @@ void bind_adapters(nb::module_& module) {
   module.def("merge", [](const nb::dict& values, nb::handle listener) {
     const TrainOptions options = read_train_options(values);
     PythonObserver observer(listener);
-    const nb::gil_scoped_release without_gil;
+    const EngineCall call;
     merge_adapter(options, observer);
   });
 }
@@ -102,7 +103,7 @@ void bind_checkpoints(nb::module_& module) {
   module.def("export_checkpoint", [](const nb::dict& values, nb::handle listener) {
     const TrainOptions options = read_train_options(values);
     PythonObserver observer(listener);
-    const nb::gil_scoped_release without_gil;
+    const EngineCall call;
     return export_checkpoint(options, observer);
   });
 }
@@ -117,13 +118,13 @@ void bind_training(nb::module_& module) {
 
   module.def("check_training", [](const nb::dict& values, int ranks) {
     const TrainOptions options = read_train_options(values);
-    const nb::gil_scoped_release without_gil;
+    const EngineCall call;
     check_training(options, ranks);
   });
 
   module.def("check_training_data", [](const nb::dict& values, int ranks) {
     const TrainOptions options = read_train_options(values);
-    const nb::gil_scoped_release without_gil;
+    const EngineCall call;
     check_training_data(options, ranks);
   });
 
@@ -132,7 +133,7 @@ void bind_training(nb::module_& module) {
       [](const nb::dict& values, nb::handle listener, Communicator* job) {
         const TrainOptions options = read_train_options(values);
         PythonObserver observer(listener);
-        const nb::gil_scoped_release without_gil;
+        const EngineCall call;
         const auto alone = make_single_process();
         train(options, job != nullptr ? *job : *alone, observer);
       },

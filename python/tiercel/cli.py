@@ -3,7 +3,6 @@
 import argparse
 import io
 import os
-import sys
 import time
 from collections.abc import Sequence
 from contextlib import redirect_stderr, redirect_stdout, suppress
@@ -11,9 +10,10 @@ from typing import Any
 
 from tiercel import _engine
 from tiercel.commands import COMMANDS
-from tiercel.display import printable
+from tiercel.display import PlainDisplay
 from tiercel.errors import Paused, PausedByCtrlC, exit_code_of
 from tiercel.ranks.job import Stopped, is_echo, is_first_process
+from tiercel.streams import guarded_streams
 
 # A launcher kills every rank when one exits with an error, perhaps before the cause is printed.
 ECHO_WAIT_SECONDS = 2
@@ -21,7 +21,11 @@ ECHO_WAIT_SECONDS = 2
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit code."""
-    given = _parse(arguments)
+    with guarded_streams():
+        return _run(_parse(arguments))
+
+
+def _run(given: dict[str, Any]) -> int:
     try:
         return given.pop("command")(**given) or 0
     except (Paused, PausedByCtrlC) as pause:
@@ -31,11 +35,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
             with suppress(KeyboardInterrupt):
                 time.sleep(ECHO_WAIT_SECONDS)
         elif isinstance(error, KeyboardInterrupt):
-            print("Interrupted.", file=sys.stderr)
+            PlainDisplay().say("Interrupted.")
         elif os.environ.get("TIERCEL_TRACEBACK"):
             raise
         else:
-            print("error:", printable(str(error) or type(error).__name__), file=sys.stderr)
+            PlainDisplay().say(f"error: {str(error) or type(error).__name__}")
         return exit_code_of(error)
 
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tiercel import _engine, dataset, hub, scratch
+from tiercel import _engine, dataset, hub
 from tiercel.budget import Budget
 from tiercel.display import open_display
 from tiercel.eval_result import EvalResult
@@ -13,6 +13,7 @@ from tiercel.ranks.inputs import Inputs
 from tiercel.ranks.job import RankReporter, count_ranks, launched
 from tiercel.ranks.running import run_prepared
 from tiercel.report import Reporter
+from tiercel.stopping import unwinding_on_signals
 
 
 def evaluate(model: str | os.PathLike[str], data: dataset.Names, **options: object) -> EvalResult:
@@ -20,7 +21,7 @@ def evaluate(model: str | os.PathLike[str], data: dataset.Names, **options: obje
 
     The options are those of `tiercel eval`, with underscores: `seq_len=512`, `memory="2GiB"`.
     """
-    with scratch.unwinding_on_signals(), open_display() as display, launched() as job:
+    with unwinding_on_signals(), open_display() as display, launched() as job:
         chosen = EvalOptions.read(options)
         ranks = count_ranks(chosen.ranks)
         names = [data] if isinstance(data, str | os.PathLike) else list(data)

@@ -4,11 +4,12 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from tiercel import _engine, scratch, values
+from tiercel import _engine, values
 from tiercel.display import open_display
 from tiercel.errors import UserError
 from tiercel.options.base import OptionSet, choice, option
 from tiercel.report import Reporter
+from tiercel.stopping import unwinding_on_signals
 
 EXPORT = "the exported model"
 
@@ -30,7 +31,7 @@ def export(checkpoint: str | os.PathLike[str], **options: object) -> int:
     `checkpoint` is its folder, or the `out` of a run, whose newest whole one is taken. The options
     are those of `tiercel export`: `out`, `overwrite` and `save_dtype`.
     """
-    with scratch.unwinding_on_signals(), open_display() as display:
+    with unwinding_on_signals(), open_display() as display:
         chosen = ExportOptions.read(options)
         folder = Path(os.path.expanduser(checkpoint))
         return _engine.export_checkpoint(chosen.for_engine(model=folder), Reporter(display))

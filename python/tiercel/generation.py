@@ -4,13 +4,14 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tiercel import _engine, dataset, hub, scratch
+from tiercel import _engine, dataset, hub
 from tiercel.budget import Budget
 from tiercel.display import open_display
 from tiercel.errors import UserError
 from tiercel.inference_report import InferenceReporter
 from tiercel.options.inference import GenerateOptions
 from tiercel.report import Reporter
+from tiercel.stopping import unwinding_on_signals
 from tiercel.text_stream import TextStream
 
 
@@ -36,7 +37,7 @@ def generate(
     The options are those of `tiercel generate`, with underscores: `max_tokens=50`, `top_p=0.9`,
     `memory="2GiB"`. `on_text` is given each piece of the text as soon as it is known.
     """
-    with scratch.unwinding_on_signals(), open_display() as display:
+    with unwinding_on_signals(), open_display() as display:
         chosen = GenerateOptions.read(options | {"prompt": prompt})
         if (launch := _engine.find_launch()) and launch.tasks > 1:
             raise UserError(f"generation runs in one process. Start it without {launch.launcher}.")

@@ -20,6 +20,7 @@ from tiercel.options.data import DataOptions
 from tiercel.options.goldfish import GoldfishOptions
 from tiercel.options.machine import MACHINE
 from tiercel.report import Reporter
+from tiercel.stopping import unwinding_on_signals
 from tiercel.text_stream import TextStream
 from tiercel.values import flag, path, size, whole_number
 
@@ -48,7 +49,7 @@ def data(model: str | os.PathLike[str], data: dataset.Names, **options: object) 
     The options are those of `tiercel data`, with underscores: `show=3`, `out="prepared"`,
     `columns={"text": "body"}`, `template_arg={"enable_thinking": False}`, `mix=[3, 1]`.
     """
-    with scratch.unwinding_on_signals(), open_display() as display:
+    with unwinding_on_signals(), open_display() as display:
         chosen = InspectOptions.read(options)
         goldfish = _engine.resolve_goldfish(chosen.goldfish, chosen.goldfish_context)
         sources = dataset.find_sources(data, chosen.mix)

@@ -4,12 +4,13 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from tiercel import _engine, hub, scratch, values
+from tiercel import _engine, hub, values
 from tiercel.budget import MIB, Budget
 from tiercel.display import open_display
 from tiercel.errors import UserError
 from tiercel.options.base import OptionSet, choice, option
 from tiercel.report import Reporter
+from tiercel.stopping import unwinding_on_signals
 
 MERGE = "the merged model"
 MERGE_BYTES = 32 * MIB  # A few rows, the streams' buffers and the tables of tensors.
@@ -37,7 +38,7 @@ def merge(model: str | os.PathLike[str], **options: object) -> Path:
 
     The options are those of `tiercel merge`: `out`, `overwrite`, `save_dtype`, `base`, `memory`.
     """
-    with scratch.unwinding_on_signals(), open_display() as display:
+    with unwinding_on_signals(), open_display() as display:
         chosen = MergeOptions.read(options)
         name = os.fspath(model)
         budget = Budget(chosen.memory)

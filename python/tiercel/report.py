@@ -66,6 +66,7 @@ class Reporter:
         self._training = Status(f"step {step}/{self._steps}", 0, f"about {left} left")
 
     def stop_request(self) -> int:
+        self.stops.insist()
         return self.stops.received
 
     def saved(self, folder: str) -> None:
@@ -80,12 +81,12 @@ class Reporter:
     def progress(self, phase: str, fraction: float) -> None:
         if self.stops.received and not self._is_stopping:
             self._is_stopping = True
-            self.display.say("Finishing this step, and saving. Ctrl-C now exits without that.")
+            self.display.say("Saving, and then stopping. Ctrl-C now exits without saving.")
         if phase == "training":
             done = (self.step + fraction) / max(self._steps, 1)
             self.display.show(replace(self._training, fraction=done))
         else:
-            self.display.show(Status(phase, fraction, f"{fraction:.0%}"))
+            self.display.show(Status(phase, fraction, f"{fraction:.0%}" if fraction else ""))
 
     def evaluated(self, evaluation: Evaluation) -> None:
         self.evaluation = EvalResult.of(evaluation)

@@ -2,13 +2,10 @@
 
 import fcntl
 import os
-import signal
 import tempfile
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from types import FrameType
 
 from tiercel.errors import UserError
 
@@ -64,19 +61,3 @@ def _remove_abandoned(out: Path) -> None:
         with suppress(OSError), path.open("r+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             path.unlink()
-
-
-def unwind(number: int, _frame: FrameType | None) -> None:
-    signal.signal(number, signal.SIG_IGN)  # Launchers repeat it, which would cut this short.
-    raise SystemExit(128 + number)
-
-
-@contextmanager
-def unwinding_on_signals() -> Iterator[None]:
-    """Turns the signals that end a job into SystemExit, unless they are handled or ignored."""
-    with ExitStack() as restore:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):
-                if signal.getsignal(number) == signal.SIG_DFL:
-                    restore.callback(signal.signal, number, signal.signal(number, unwind))
-        yield

@@ -1,4 +1,4 @@
-"""Signals that ask a run to finish its step, save, and stop."""
+"""Signals that end a command. A training run saves first."""
 
 import os
 import signal
@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from functools import partial
 from types import FrameType
 
-from tiercel import scratch
 from tiercel.errors import EXIT_OUT_OF_TIME, Paused, PausedByCtrlC
 
 Handler = Callable[[int, FrameType | None], object]
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+"""Besides Ctrl-C. Schedulers announce the end of a job by one of the last three."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class StopSignals:
         self.received = 0
         self.is_training = False
         self.wants_checkpoint = False
+        self._exit: BaseException | None = None
         self.neighbours: list[int] = []
         """The processes of this host's ranks. If one dies, the launcher signals the others."""
 
@@ -42,8 +45,17 @@ class StopSignals:
         is_insistent = number == signal.SIGINT and self.received != 0
         can_save = self.is_training and all(map(is_alive, self.neighbours))
         if is_insistent or not (self.wants_checkpoint and can_save):
-            at_once(number, frame)
+            try:
+                at_once(number, frame)
+            except BaseException as error:
+                self._exit = error
+                raise
         self.received = self.received or number
+
+    def insist(self) -> None:
+        """The engine takes a first exception for a mishap, and saves. A second one ends it."""
+        if self._exit is not None:
+            raise self._exit
 
     def pass_on(self, ending: Ending) -> None:
         """Raises what stopped the run, or a signal that came too late to stop it."""
@@ -54,19 +66,36 @@ class StopSignals:
             raise Paused(128 + number if number else EXIT_OUT_OF_TIME)
 
 
+def unwind(number: int, _frame: FrameType | None) -> None:
+    signal.signal(number, signal.SIG_IGN)  # Launchers repeat it, which would cut this short.
+    raise SystemExit(128 + number)
+
+
+@contextmanager
+def _replacing(number: int, expected: object, handler: Handler) -> Iterator[None]:
+    """Leaves alone a signal that the program handles or ignores."""
+    with ExitStack() as restore:
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main and signal.getsignal(number) == expected:
+            restore.callback(signal.signal, number, signal.signal(number, handler))
+        yield
+
+
+@contextmanager
+def unwinding_on_signals() -> Iterator[None]:
+    """Turns the signals that end a job into SystemExit, so that its scratch is removed."""
+    with ExitStack() as restore:
+        for number in STOP_SIGNALS:
+            restore.enter_context(_replacing(number, signal.SIG_DFL, unwind))
+        yield
+
+
 @contextmanager
 def handling_signals() -> Iterator[StopSignals]:
-    """Leaves alone any signal that the program handles or ignores."""
     stops = StopSignals()
-    with scratch.unwinding_on_signals(), ExitStack() as restore:
-        if threading.current_thread() is threading.main_thread():
-            at_once: dict[int, Handler] = {
-                signal.SIGINT: signal.default_int_handler,
-                signal.SIGTERM: scratch.unwind,
-                signal.SIGUSR1: scratch.unwind,
-            }
-            for number, handler in at_once.items():
-                if signal.getsignal(number) is handler:
-                    signal.signal(number, partial(stops.handle, handler))
-                    restore.callback(signal.signal, number, handler)
+    at_once: dict[int, Handler] = dict.fromkeys(STOP_SIGNALS, unwind)
+    at_once[signal.SIGINT] = signal.default_int_handler
+    with unwinding_on_signals(), ExitStack() as restore:
+        for number, handler in at_once.items():
+            restore.enter_context(_replacing(number, handler, partial(stops.handle, handler)))
         yield stops

@@ -19,6 +19,7 @@ from tiercel.errors import UserError
 from tiercel.inference_report import InferenceReporter
 from tiercel.options.audit import AuditOptions
 from tiercel.report import Reporter
+from tiercel.stopping import unwinding_on_signals
 
 
 def audit(model: str | os.PathLike[str], data: dataset.Names, **options: object) -> dict[str, Any]:
@@ -28,7 +29,7 @@ def audit(model: str | os.PathLike[str], data: dataset.Names, **options: object)
     `control="unseen.jsonl"`, `base="openai-community/gpt2"`. With `max_extracted`, the result's
     `passed` says whether the model is within that limit.
     """
-    with scratch.unwinding_on_signals(), open_display() as display, ExitStack() as cleanup:
+    with unwinding_on_signals(), open_display() as display, ExitStack() as cleanup:
         chosen = AuditOptions.read(options)
         if (launch := _engine.find_launch()) and launch.tasks > 1:
             raise UserError(f"an audit runs in one process. Start it without {launch.launcher}.")

@@ -25,26 +25,27 @@ SCALARS = {
 
 
 class RunCharts:
-    """Touches nothing until the run has taken a step, and never fails a run."""
+    """Touches nothing until the run has taken a step, and never fails a run.
+
+    After a failure both views are made anew, as soon as that works.
+    """
 
     def __init__(self, out: Path, warn: Callable[[str], None]) -> None:
         self._out = out
         self._warn = warn
         self._views: _Views | None = None
         self._refreshed_at = -math.inf
-        self._broken = False
+        self._has_warned = False
 
     def stepped(self) -> None:
         if time.monotonic() - self._refreshed_at >= REFRESH_SECONDS:
             self._refresh()
 
     def close(self) -> None:
-        if self._views:
+        if self._refreshed_at > -math.inf:
             self._refresh()
 
     def _refresh(self) -> None:
-        if self._broken:
-            return
         metrics = self._out / "metrics.jsonl"
         try:
             # A run that fails to replace a model puts that model's metrics back.
@@ -52,8 +53,10 @@ class RunCharts:
                 self._views = _Views(metrics)
             self._views.catch_up()
         except (OSError, ValueError) as error:
-            self._broken = True
-            self._warn(f"loss.svg and the TensorBoard log in {self._out} stop here: {error}")
+            self._views = None
+            if not self._has_warned:
+                self._has_warned = True
+                self._warn(f"loss.svg and the TensorBoard log in {self._out} lag behind: {error}")
         self._refreshed_at = time.monotonic()
 
 
@@ -72,6 +75,8 @@ class _Views:
         with self._metrics.open("rb") as lines, self._events.appending() as add_event:
             lines.seek(self._offset)
             for line in lines:
+                if not line.endswith(b"\n"):  # The rest is still to come.
+                    break
                 self._offset += len(line)
                 figures = _numbers(line)
                 if "step" not in figures:

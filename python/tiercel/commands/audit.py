@@ -3,8 +3,8 @@
 from tiercel import auditing
 from tiercel.auditing import wording
 from tiercel.commands.parsing import Commands, add_model_command
-from tiercel.display import printable
 from tiercel.options.audit import AuditOptions
+from tiercel.streams import conclude
 
 EXIT_OVER_THE_LIMIT = 3
 
@@ -25,5 +25,5 @@ def _run(model: str, data: list[str], **options: object) -> int:
     found = auditing.audit(model, data, **options)
     lines = [wording.verdict(found), *wording.findings(found), *wording.cautions(found)]
     lines.append(f"The report is in {options['out']}. It quotes the data.")
-    print(printable("\n".join(lines)))
+    conclude("\n".join(lines))
     return EXIT_OVER_THE_LIMIT if found["passed"] is False else 0

@@ -1,8 +1,6 @@
 """`tiercel data`."""
 
-import io
 import json
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +8,7 @@ from tiercel import inspection
 from tiercel.commands.parsing import Commands, add_json_flag, add_model_command
 from tiercel.display import printable
 from tiercel.report import counted
+from tiercel.streams import present
 
 BAR_WIDTH = 40
 TARGET, DROPPED = "⟦{}⟧", "⟪{}⟫"
@@ -31,16 +30,14 @@ def declare(commands: Commands) -> None:
 def _run(model: str, data: list[str], as_json: bool, **options: object) -> None:
     facts = inspection.data(model, data, **options)
     if as_json:
-        print(json.dumps(facts, indent=2))
+        present(json.dumps(facts, indent=2))
         return
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     lines = [*_counts(facts), "", *_histogram(facts["lengths"])]
     for example in facts.get("examples", []):
         lines += ["", *_example(example)]
     if "out" in facts:
         lines += ["", f"Saved {facts['out']}. Give it to `tiercel train` as DATA."]
-    print(printable("\n".join(lines)))
+    present(printable("\n".join(lines)))
 
 
 def _counts(facts: dict[str, Any]) -> Iterator[str]:

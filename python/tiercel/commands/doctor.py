@@ -4,6 +4,7 @@ import json
 
 from tiercel import machine
 from tiercel.commands.parsing import Commands, add_json_flag
+from tiercel.streams import present
 
 
 def declare(commands: Commands) -> None:
@@ -19,4 +20,4 @@ def declare(commands: Commands) -> None:
 
 def _run(as_json: bool) -> None:
     facts = machine.doctor()
-    print(json.dumps(facts, indent=2) if as_json else machine.describe(facts))
+    present(json.dumps(facts, indent=2) if as_json else machine.describe(facts))

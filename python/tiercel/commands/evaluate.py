@@ -7,6 +7,7 @@ from tiercel import evaluation
 from tiercel.commands.parsing import Commands, add_json_flag, add_model_command
 from tiercel.options.inference import EvalOptions
 from tiercel.ranks.job import is_first_process
+from tiercel.streams import present
 
 
 def declare(commands: Commands) -> None:
@@ -25,4 +26,4 @@ def declare(commands: Commands) -> None:
 def _run(model: str, data: list[str], as_json: bool, **options: object) -> None:
     result = evaluation.evaluate(model, data, **options)
     if is_first_process():
-        print(json.dumps(asdict(result), indent=2) if as_json else result)
+        present(json.dumps(asdict(result), indent=2) if as_json else str(result))

@@ -2,7 +2,7 @@
 
 from tiercel import exporting
 from tiercel.commands.parsing import Commands, add_model_command
-from tiercel.display import printable
+from tiercel.streams import conclude
 
 
 def declare(commands: Commands) -> None:
@@ -19,4 +19,4 @@ def declare(commands: Commands) -> None:
 
 def _run(model: str, **options: object) -> None:
     step = exporting.export(model, **options)
-    print(printable(f"Saved {options['out']} from the checkpoint of step {step}."))
+    conclude(f"Saved {options['out']} from the checkpoint of step {step}.")

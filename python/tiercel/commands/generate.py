@@ -25,7 +25,6 @@ def _run(model: str, **options: Any) -> None:
         result = generation.generate(model, on_text=_write, **options)
         _write("\n")
     except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
-        sys.stdout = None
         return
     if not result.stopped:
         PlainDisplay().say(
@@ -36,6 +35,4 @@ def _run(model: str, **options: Any) -> None:
 
 def _write(text: str) -> None:
     """What a model writes may not command a terminal, but goes anywhere else as it is."""
-    shown = printable(text) if sys.stdout.isatty() else text
-    encoding = sys.stdout.encoding or "utf-8"
-    print(shown.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
+    print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)

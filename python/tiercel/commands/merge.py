@@ -2,7 +2,7 @@
 
 from tiercel import merging
 from tiercel.commands.parsing import Commands, add_model_command
-from tiercel.display import printable
+from tiercel.streams import conclude
 
 
 def declare(commands: Commands) -> None:
@@ -18,4 +18,4 @@ def declare(commands: Commands) -> None:
 
 
 def _run(model: str, **options: object) -> None:
-    print(printable(f"Saved {merging.merge(model, **options)}."))
+    conclude(f"Saved {merging.merge(model, **options)}.")

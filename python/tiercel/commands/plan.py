@@ -7,6 +7,7 @@ from tiercel.commands.parsing import Commands, add_json_flag, add_model_command
 from tiercel.display import printable
 from tiercel.options.plan import PlanOptions
 from tiercel.ranks.job import is_first_process
+from tiercel.streams import present
 
 
 def declare(commands: Commands) -> None:
@@ -28,4 +29,4 @@ def _run(model: str, data: list[str] | None, as_json: bool, **options: object) -
 
     plan = planning.plan(model, data or [], **options)
     if is_first_process():
-        print(json.dumps(plan, indent=2) if as_json else printable(describe(plan)))
+        present(json.dumps(plan, indent=2) if as_json else printable(describe(plan)))

@@ -2,9 +2,9 @@
 
 from tiercel import training
 from tiercel.commands.parsing import Commands, add_model_command
-from tiercel.display import printable
 from tiercel.options import Options
 from tiercel.ranks.job import is_first_process
+from tiercel.streams import conclude
 
 
 def declare(commands: Commands) -> None:
@@ -26,4 +26,4 @@ def _run(model: str, data: list[str], **options: object) -> None:
     if result.eval_loss is not None:
         line += f" The held-out loss is {result.eval_loss:.4f}."
     if is_first_process():
-        print(printable(line))
+        conclude(line)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from tiercel import _engine, dataset, hub, resuming, scratch
+from tiercel import _engine, dataset, hub, resuming
 from tiercel.budget import Budget
 from tiercel.display import open_display
 from tiercel.errors import UserError
@@ -23,6 +23,7 @@ from tiercel.ranks.job import (
     run_as_rank,
 )
 from tiercel.report import Reporter
+from tiercel.stopping import unwinding_on_signals
 from tiercel.token_rows import choose_token_rows
 
 
@@ -35,7 +36,7 @@ def plan(
     row length. `cluster="alps"` predicts for another machine, and `html="plan.html"` writes a page.
     Raises UserError if the job cannot run, with what would make it fit.
     """
-    with scratch.unwinding_on_signals(), open_display() as display, launched() as job:
+    with unwinding_on_signals(), open_display() as display, launched() as job:
         reporter = Reporter(display) if job is None else RankReporter(display, job)
         data = data if isinstance(data, str | os.PathLike) else list(data)
         chosen = resuming.resume(model, data, PlanOptions.parse(options), job, reporter).options

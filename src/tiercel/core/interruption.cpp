@@ -1,13 +1,12 @@
 #include "tiercel/core/interruption.h"
 
 #include <algorithm>
+#include <exception>
 #include <thread>
 #include <utility>
 
 namespace tiercel {
 namespace {
-
-constexpr auto kTimeBetweenPolls = std::chrono::milliseconds(100);
 
 thread_local InterruptionScope* innermost_scope = nullptr;
 
@@ -20,7 +19,8 @@ InterruptionScope::~InterruptionScope() { innermost_scope = outer_; }
 
 void check_interruption() {
   InterruptionScope* scope = innermost_scope;
-  if (scope == nullptr) return;
+  // A second exception would end the process, if destructors are clearing up after a first.
+  if (scope == nullptr || std::uncaught_exceptions() > 0) return;
   const auto now = std::chrono::steady_clock::now();
   if (now < scope->next_poll_) return;
   scope->next_poll_ = now + kTimeBetweenPolls;

@@ -5,6 +5,8 @@
 
 namespace tiercel {
 
+inline constexpr auto kTimeBetweenPolls = std::chrono::milliseconds(100);
+
 /// Lets a thread's caller end long work, such as planning, by throwing from `poll`. While this
 /// lives, `check_interruption` on its thread calls `poll`, ten times a second at most.
 class InterruptionScope {

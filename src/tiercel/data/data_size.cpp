@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "tiercel/core/interruption.h"
 #include "tiercel/data/packed_part.h"
 
 namespace tiercel {
@@ -16,6 +17,7 @@ DataSize measure_data(const std::filesystem::path& token_file, const BatchOption
   int64_t last_record = -1;
   std::vector<Document> documents;
   for (int64_t first = 0; first < count; first += kDocumentsPerRead) {
+    check_interruption();
     documents.clear();
     file.read_documents({first, std::min(first + kDocumentsPerRead, count)}, documents);
     for (Document& document : documents) {

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 
+#include "tiercel/core/interruption.h"
 #include "tiercel/data/permutation.h"
 
 namespace tiercel {
@@ -57,6 +58,7 @@ PackedPart::PackedPart(const TokenFile& file, Range documents, const BatchOption
       runs_(ceil_div(documents.size(), kRunDocuments)),
       group_runs_(choose_group_runs()) {
   for (int64_t group = 0; group < ceil_div(runs_, group_runs_); ++group) {
+    check_interruption();
     const std::vector<Document> members = documents_of(group);
     for (const Document& document : members) count(document, counts);
     const Packing packing = pack(members);

@@ -1,11 +1,7 @@
 #include "tiercel/data/token_file.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
-#include <cerrno>
 #include <cmath>
-#include <cstring>
 
 #include "tiercel/core/error.h"
 #include "tiercel/core/units.h"
@@ -17,15 +13,13 @@ constexpr int64_t kWalkTokens = 1 << 16;
 constexpr int64_t kWalkEntries = 1 << 10;
 constexpr int64_t kMostParts = 1 << 16;
 constexpr int64_t kMostNotesBytes = 256 * kMiB;
-/// The kernel maps neighbouring pages along with a touched one, within one page table.
-constexpr int64_t kMappedTogetherBytes = 2 * kMiB;
 
 }  // namespace
 
-TokenFile::TokenFile(const std::filesystem::path& path) : file_(File::open(path)) {
+TokenFile::TokenFile(const std::filesystem::path& path)
+    : file_(File::open(path)), size_(file_.size()) {
   const TokenFileHeader known;
-  const int64_t size = file_.size();
-  if (size < offset_of_token(0)) refuse_as_damaged();
+  if (size_ < offset_of_token(0)) refuse_as_damaged();
   file_.read_at(0, as_writable_bytes(std::span(&header_, 1)));
   if (header_.magic != known.magic) refuse_as_damaged();
   if (header_.version != known.version) {
@@ -33,27 +27,40 @@ TokenFile::TokenFile(const std::filesystem::path& path) : file_(File::open(path)
         "{} is a token file of version {}, and this Tiercel reads {}. Prepare it again.",
         path.string(), header_.version, known.version);
   }
-  const Range possible{0, size};
+  const Range possible{0, size_};
   if (!possible.contains(header_.tokens) || !possible.contains(header_.documents) ||
       !possible.contains(header_.longest_whole) || !Range{1, kMostParts}.contains(header_.parts) ||
       !Range{0, kMostNotesBytes}.contains(header_.notes_bytes) ||
-      offset_of_part(header_, header_.parts) + header_.notes_bytes != size) {
+      offset_of_part(header_, header_.parts) + header_.notes_bytes != size_) {
     refuse_as_damaged();
   }
   read_parts();
-  void* address = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file_.descriptor(), 0);
-  if (address == MAP_FAILED) {
-    throw RunError("cannot map {}: {}", path.string(), system_message(errno));
-  }
-  mapping_ = {static_cast<std::byte*>(address), static_cast<size_t>(size)};
-  madvise(address, size, MADV_RANDOM);
 }
 
-TokenFile::~TokenFile() { munmap(mapping_.data(), mapping_.size()); }
+void TokenFile::read(int64_t offset, std::span<std::byte> bytes) const {
+  try {
+    file_.read_at(offset, bytes);
+  } catch (const RunError&) {
+    require_unchanged();
+    throw;
+  }
+  require_unchanged();
+}
+
+/// Whatever overwrites a file begins with its header, which holds a hash of all the rest.
+void TokenFile::require_unchanged() const {
+  TokenFileHeader now;
+  if (file_.size() == size_) {
+    file_.read_at(0, as_writable_bytes(std::span(&now, 1)));
+    if (now == header_) return;
+  }
+  throw RunError("{} was overwritten while it was in use. Put it back as it was.",
+                 file_.path().string());
+}
 
 void TokenFile::read_parts() {
   parts_.resize(header_.parts);
-  file_.read_at(offset_of_part(header_, 0), as_writable_bytes(std::span(parts_)));
+  read(offset_of_part(header_, 0), as_writable_bytes(std::span(parts_)));
   int64_t reached = 0;
   for (const PartEntry& part : parts_) {
     if (part.end < reached || !std::isnormal(part.weight) || part.weight < 0) refuse_as_damaged();
@@ -68,17 +75,17 @@ int64_t TokenFile::records() const {
 
 std::string TokenFile::notes() const {
   std::string notes(header_.notes_bytes, '\0');
-  file_.read_at(offset_of_part(header_, header_.parts), as_writable_bytes(std::span(notes)));
+  read(offset_of_part(header_, header_.parts), as_writable_bytes(std::span(notes)));
   return notes;
 }
 
 void TokenFile::read_documents(Range indices, std::vector<Document>& documents) const {
   TIERCEL_ASSERT(indices.begin >= 0 && indices.end <= header_.documents);
-  // A document begins where the one before it ends. These reads are too small to repay a fault.
+  // A document begins where the one before it ends.
   std::vector<DocumentEntry> entries(indices.size() + 1);
   const int64_t implied = indices.begin == 0 ? 1 : 0;
-  file_.read_at(offset_of_document(header_, indices.begin - 1 + implied),
-                as_writable_bytes(std::span(entries).subspan(implied)));
+  read(offset_of_document(header_, indices.begin - 1 + implied),
+       as_writable_bytes(std::span(entries).subspan(implied)));
   for (int64_t i = 0; i < indices.size(); ++i) {
     const DocumentEntry& entry = entries[i + 1];
     const Range tokens{entries[i].end, entry.end};
@@ -106,13 +113,7 @@ void TokenFile::read_tokens(int64_t first_token, std::span<int32_t> ids,
   TIERCEL_ASSERT(first_token >= 0 && bytes.end <= offset_of_token(header_.tokens));
   TIERCEL_ASSERT(labels.empty() || labels.size() == ids.size());
   if (ids.empty()) return;
-  std::memcpy(ids.data(), mapping_.data() + bytes.begin, bytes.size());
-
-  const Range touched = Range{(bytes.begin / kMappedTogetherBytes - 1) * kMappedTogetherBytes,
-                              bytes.end + kMappedTogetherBytes}
-                            .intersect({0, std::ssize(mapping_)});
-  madvise(mapping_.data() + touched.begin, touched.size(), MADV_DONTNEED);
-
+  read(bytes.begin, as_writable_bytes(ids));
   for (size_t i = 0; i < labels.size(); ++i) labels[i] = std::max(ids[i], -1);
   for (int32_t& id : ids) {
     id &= ~kContextBit;
@@ -132,7 +133,7 @@ void TokenFile::walk(const std::function<void(std::span<const int32_t>)>& on_tok
       if (unvisited.empty()) {
         if (progress) progress(static_cast<double>(next_token) / header_.tokens);
         buffer.resize(std::min(kWalkTokens, header_.tokens - next_token));
-        file_.read_at(offset_of_token(next_token), as_writable_bytes(std::span(buffer)));
+        read(offset_of_token(next_token), as_writable_bytes(std::span(buffer)));
         unvisited = buffer;
       }
       const int64_t count = std::min<int64_t>(std::ssize(unvisited), end - next_token);
@@ -144,7 +145,7 @@ void TokenFile::walk(const std::function<void(std::span<const int32_t>)>& on_tok
   uint32_t continuations = 0;
   for (int64_t first = 0; first < header_.documents; first += kWalkEntries) {
     std::vector<DocumentEntry> entries(std::min(kWalkEntries, header_.documents - first));
-    file_.read_at(offset_of_document(header_, first), as_writable_bytes(std::span(entries)));
+    read(offset_of_document(header_, first), as_writable_bytes(std::span(entries)));
     for (const DocumentEntry& entry : entries) {
       visit_tokens_before(entry.end);
       on_end(entry, entry.continuations != continuations);

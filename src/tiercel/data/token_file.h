@@ -30,13 +30,11 @@ struct Document {
 /// Is told the share of the work that is done. It may throw, to stop the work.
 using Progress = std::function<void(double)>;
 
-/// Reads a token file without keeping any of it resident. Damage is a UserError.
+/// Reads a token file without keeping any of it resident. Damage is a UserError, and a file
+/// that is overwritten while it is open a RunError.
 class TokenFile {
  public:
   explicit TokenFile(const std::filesystem::path& path);
-  ~TokenFile();
-  TokenFile(const TokenFile&) = delete;
-  TokenFile& operator=(const TokenFile&) = delete;
 
   const TokenFileHeader& header() const { return header_; }
   int64_t records() const;
@@ -64,11 +62,13 @@ class TokenFile {
             const std::function<void(const DocumentEntry&, bool)>& on_end,
             const Progress& progress) const;
   void read_parts();
+  void read(int64_t offset, std::span<std::byte> bytes) const;
+  void require_unchanged() const;
 
   File file_;
+  int64_t size_;
   TokenFileHeader header_;
   std::vector<PartEntry> parts_;
-  std::span<std::byte> mapping_;
 };
 
 struct DocumentOptions {

@@ -23,12 +23,14 @@ target_sources(
           row_scorer.cpp
           run_defaults.cpp
           run_files.cpp
+          run_poller.cpp
           run_report.cpp
           same_job.cpp
           sampling.cpp
           settings.cpp
           shard_transfer.cpp
           step_counter.cpp
+          step_cutter.cpp
           stream_feeder.cpp
           trace.cpp
           train.cpp

@@ -2,10 +2,11 @@
 
 #include <cstring>
 
+#include "tiercel/core/interruption.h"
+
 namespace tiercel {
 namespace {
 
-constexpr auto kPollInterval = std::chrono::milliseconds(100);
 constexpr size_t kHost = index_of(Queue::host);
 
 }  // namespace
@@ -18,11 +19,14 @@ Executor::Executor(const Hardware& hardware, const Arenas& arenas, bool timed)
   }
 }
 
-void Executor::run(const Schedule& schedule, const Poll& poll, StateSink* sink) {
+void Executor::run(const Schedule& schedule, const Poll& poll, StateSink* sink,
+                   StepCutter* cutter) {
   TIERCEL_ASSERT(schedule.queue(Queue::checkpoint).empty() || sink != nullptr);
   sink_ = sink;
+  state_.cutter = cutter;
   try {
-    schedule.program->count_extents();
+    const auto count = [&] { schedule.program->count_extents(); };
+    cutter != nullptr ? cutter->attempt(count) : count();
     const Frontier everything = begin(schedule);
     compute_all(poll);
     await(everything, poll);
@@ -55,7 +59,11 @@ void Executor::compute_all(const Poll& poll) {
     await(entry.after, poll);
     resolve_operands(schedule, entry, arena_.data(), task_tensors_);
     const Clock::time_point start = Clock::now();
-    if (!entry.operation->is_idle()) entry.operation->task(hardware_.cpu, task_tensors_);
+    if (!state_.skips(*entry.operation)) {
+      const auto compute = [&] { entry.operation->task(hardware_.cpu, task_tensors_); };
+      const bool may_fail = state_.cutter != nullptr && StepCutter::can_spare(*entry.operation);
+      may_fail ? state_.cutter->attempt(compute) : compute();
+    }
 
     std::unique_lock lock(state_.mutex);
     state_.timeline[kHost][state_.finished[kHost]++] = {start, Clock::now()};
@@ -72,7 +80,7 @@ void Executor::await(const Frontier& needed, const Poll& poll) {
       lock.unlock();
       poll(fraction);
       lock.lock();
-      next_poll_ = Clock::now() + kPollInterval;
+      next_poll_ = Clock::now() + kTimeBetweenPolls;
     } else if (has_reached(state_.finished, needed)) {
       return;
     } else {
@@ -85,6 +93,11 @@ double Executor::fraction_done() const {
   const size_t queue = index_of(feeder_ ? Queue::device : Queue::host);
   const int32_t done = feeder_ ? state_.started[queue] : state_.finished[queue];
   return done / static_cast<double>(state_.timeline[queue].size());
+}
+
+bool Executor::can_spare(Queue queue, const Entry& entry) const {
+  return (queue == Queue::read || queue == Queue::write) && state_.cutter != nullptr &&
+         state_.cutter->can_spare(entry.chunk);
 }
 
 void Executor::start_ready(std::unique_lock<std::mutex>& lock) {
@@ -129,6 +142,7 @@ void Executor::start(Queue queue, int32_t index) {
   }
   if (queue == Queue::checkpoint)
     return sink_->take(entry.chunk, reader_of(entry), std::move(done));
+  if (can_spare(queue, entry) && state_.cutter->is_cut()) return done(nullptr);
   const std::span bytes =
       arena_.span().subspan(schedule.offsets[entry.first_offset], schedule.moved_bytes(entry));
   if (queue == Queue::read) {
@@ -151,7 +165,7 @@ void Executor::finish(Queue queue, int32_t index, const std::exception_ptr& erro
   if (entry.last_read && !error) hardware_.store.discard(entry.chunk);
 
   std::unique_lock lock(state_.mutex);
-  if (error) state_.fail(error);
+  if (error) can_spare(queue, entry) ? state_.cutter->cut(error) : state_.fail(error);
   // Transfers may end in any order, and count as finished once all before them have.
   std::vector<Interval>& intervals = state_.timeline[index_of(queue)];
   intervals[index].end = Clock::now();

@@ -24,8 +24,10 @@ class Executor {
 
   /// Returns when every entry has finished, and calls `poll` about ten times a second until then.
   /// If it throws, nothing is in flight any more, and the state is lost. `sink` serves the
-  /// checkpoint queue, if the schedule has one.
-  void run(const Schedule& schedule, const Poll& poll, StateSink* sink = nullptr);
+  /// checkpoint queue, if the schedule has one. With a `cutter`, the failure of anything that
+  /// it can spare cuts the schedule short, and is not thrown.
+  void run(const Schedule& schedule, const Poll& poll, StateSink* sink = nullptr,
+           StepCutter* cutter = nullptr);
 
   /// Of the last run.
   const Timeline& timeline() const { return state_.timeline; }
@@ -37,6 +39,8 @@ class Executor {
   /// Waits on the calling thread, and throws any error that another queue has met.
   void await(const Frontier& needed, const Poll& poll);
   double fraction_done() const;
+  /// For a transfer to or from storage.
+  bool can_spare(Queue queue, const Entry& entry) const;
   void start_ready(std::unique_lock<std::mutex>& lock);
   void start(Queue queue, int32_t index);
   StateSink::ChunkReader reader_of(const Entry& entry);

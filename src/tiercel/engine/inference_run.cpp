@@ -64,7 +64,7 @@ InferenceRun::InferenceRun(const TrainOptions& options, const InferenceSite& sit
       device_(site.device != nullptr ? site.device : opened_.gpu.get()),
       threads_(options.threads.value_or(usable_cores())) {
   refuse_together(job_, [&] { open_files(); });
-  warnings_.deliver(observer_);
+  warnings_.deliver();
   const Grid grid{settings_.grid, job_.rank()};
   job_.form_grid(grid.shape);
   if (device_ != nullptr) prepare_device(*device_, job_, grid);
@@ -131,7 +131,7 @@ void InferenceRun::load(const TrainingJob& job, Programs programs) {
   report.batch_size = job.batch_rows;
   report.device = opened_.description;
   report.threads = threads_;
-  warnings_.deliver(observer_);
+  warnings_.deliver();
   observer_.planned(report);
 
   schedules_ = std::move(planned.plan.schedules);
@@ -141,7 +141,7 @@ void InferenceRun::load(const TrainingJob& job, Programs programs) {
 
 Executor::Poll InferenceRun::poll(std::string_view phase) {
   return [this, phase](double fraction) {
-    warnings_.deliver(observer_);
+    warnings_.deliver();
     observer_.progress(phase, fraction);
   };
 }

@@ -50,7 +50,7 @@ class InferenceRun {
   const TrainOptions& options_;
   Communicator& job_;
   Observer& observer_;
-  WarningQueue warnings_;
+  WarningQueue warnings_{observer_};
   OpenedDevice opened_;
   Device* device_;
   int threads_;

@@ -103,8 +103,9 @@ struct RunEnd {
   bool is_paused() const { return stop_request > 0 || out_of_time; }
 };
 
-/// Follows a run. Every call comes on the thread that called `train`, on every rank, and an
-/// exception thrown from one stops the run.
+/// Follows a run. Every call comes on the thread that called `train`, on every rank. An
+/// exception thrown from one stops the run, and comes out of `train`. After `started`, a run that
+/// has checkpoints first saves one, unless a second exception follows.
 class Observer {
  public:
   virtual ~Observer() = default;
@@ -112,8 +113,8 @@ class Observer {
   /// A warning that holds for all ranks is given to the first alone.
   virtual void warning(const std::string& /*message*/) {}
   virtual void planned(const RunPlan& /*plan*/) {}
-  /// Called about ten times a second, with "loading", "training" or "saving" and the part done,
-  /// from 0 to 1, of the load, the current step or the save.
+  /// Called about ten times a second, with "planning", "checking", "loading", "training" or
+  /// "saving", and the part done, from 0 to 1, of that stage or of the current step.
   virtual void progress(std::string_view /*phase*/, double /*fraction*/) {}
   virtual void stepped(const StepMetrics& /*metrics*/) {}
   /// Follows `progress` with "evaluating". In training it is of the model after the last `stepped`.
@@ -123,8 +124,9 @@ class Observer {
   virtual void started(int64_t /*step*/) {}
   /// News of checkpoints, in words. It is given to the first rank alone.
   virtual void note(const std::string& /*message*/) {}
-  /// Asked between steps, if the run has checkpoints. A positive answer on any rank, such as the
-  /// number of a signal, makes all ranks write one and return.
+  /// Asked after each step and each `progress`, if the run has checkpoints. A positive answer on
+  /// any rank, such as the number of a signal, makes all ranks write one and return. A step that
+  /// still runs two seconds later is given up.
   virtual int stop_request() { return 0; }
   /// A checkpoint is whole and synced.
   virtual void saved(int64_t /*step*/, const std::string& /*folder*/) {}

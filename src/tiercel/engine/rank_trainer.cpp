@@ -15,6 +15,8 @@ namespace {
 
 /// So many skipped steps in a row end a run, as do more than half of a short one's.
 constexpr int64_t kLongestStreak = 10;
+/// Within a step, ranks wait for each other about this often, to learn whether it is cut short.
+constexpr double kSecondsBetweenMeetings = 2;
 
 /// Over all ranks, if a step has several. A pass of an evaluation takes no more, so that its
 /// schedule and memory are bounded like a step's.
@@ -34,6 +36,7 @@ RankTrainer::RankTrainer(const Settings& settings, const Hardware& hardware, con
       decoder_(settings.model, {settings.grid, hardware.job.rank()}),
       state_(decoder_.parameters(), decoder_.grid(), settings.precision, settings.optimizer,
              settings.batches.seed),
+      cutter_(state_, static_cast<ParameterId>(decoder_.parameters().size())),
       scorer_(held_out == nullptr ? nullptr
                                   : std::make_unique<RowScorer>(
                                         *held_out, settings.batches.batch_rows, decoder_.grid())),
@@ -84,8 +87,10 @@ void RankTrainer::load(WeightSource& weights, const Executor::Poll& poll, const 
   counter_.emplace(hardware_.job, decoder_.grid(), hardware_.store);
 }
 
-StepMetrics RankTrainer::step(const Batches& batches, int64_t index, const Executor::Poll& poll) {
-  const TokenCounts counts = batches.count(index);
+std::optional<StepMetrics> RankTrainer::step(const Batches& batches, int64_t index,
+                                             const Executor::Poll& poll) {
+  TokenCounts counts{.targets = 1};
+  cutter_.attempt([&] { counts = batches.count(index); });
   ports_.step.loss_scale = 1 / static_cast<float>(counts.targets);
   const BatchOptions& shape = settings_.batches;
   ports_.step.whole_rows =
@@ -93,22 +98,10 @@ StepMetrics RankTrainer::step(const Batches& batches, int64_t index, const Execu
   ports_.step.fill_row = [&batches, index](int64_t row, const RowBuffers& buffers) {
     batches.fill(index, {row, row + 1}, buffers);
   };
-  StateSink* sink = std::exchange(sink_, nullptr);
-  const RunSchedules& schedules = plan_.schedules;
-  const int64_t groups = schedules.step.program().groups();
-  const int64_t filled = groups > 2 ? groups_with_rows() : groups;
-  for (int64_t group = 0; group < groups; ++group) {
-    // The first group and the last have the step's own work to do.
-    if (group >= filled && group > 0 && group + 1 < groups) continue;
-    ports_.step.group = group;
-    const auto in_group = [&](double fraction) {
-      poll((static_cast<double>(group) + fraction) / static_cast<double>(groups));
-    };
-    if (group == 0 && sink != nullptr) {
-      run(schedules.checkpointed_group, index + 1, std::cref(in_group), sink);
-    } else {
-      run(schedules.step.of_group(group), index + 1, std::cref(in_group));
-    }
+  run_groups(index + 1, poll);
+  if (is_cut_on_any_rank()) {
+    ports_.step.pending.reset();
+    return std::nullopt;
   }
 
   StepMetrics metrics = counter_->count(ports_.step, counts.targets);
@@ -120,15 +113,50 @@ StepMetrics RankTrainer::step(const Batches& batches, int64_t index, const Execu
   return metrics;
 }
 
-int64_t RankTrainer::groups_with_rows() const {
+void RankTrainer::run_groups(int64_t step, const Executor::Poll& poll) {
+  StateSink* sink = std::exchange(sink_, nullptr);
+  const RunSchedules& schedules = plan_.schedules;
+  const int64_t groups = schedules.step.program().groups();
+  int64_t wanted = groups > 2 ? groups_with_rows() : groups;
+  const double meetings = std::max(1.0, plan_.step_seconds / kSecondsBetweenMeetings);
+  const int64_t groups_between_meetings =
+      hardware_.job.ranks() == 1 ? 1 : ceil_div(groups, std::llround(meetings));
+  for (int64_t group = 0; group < groups; ++group) {
+    // The first group and the last have the step's own work to do.
+    if (group > 0 && group + 1 < groups) {
+      if (group < wanted && group % groups_between_meetings == 0 && is_cut_on_any_rank()) {
+        cutter_.cut();
+        wanted = 0;
+      }
+      if (group >= wanted) continue;
+    }
+    ports_.step.group = group;
+    const auto in_group = [&](double fraction) {
+      poll((static_cast<double>(group) + fraction) / static_cast<double>(groups));
+    };
+    if (group == 0 && sink != nullptr) {
+      run(schedules.checkpointed_group, step, std::cref(in_group), sink, &cutter_);
+    } else {
+      run(schedules.step.of_group(group), step, std::cref(in_group), nullptr, &cutter_);
+    }
+  }
+}
+
+int64_t RankTrainer::groups_with_rows() {
   const GroupLayout layout = planner_.job().layout(plan_.recipe.batching());
   RowBuffer buffer(settings_.batches.row_length);
   Range rows = layout.own_rows;
-  while (!rows.empty() &&
-         used_length(buffer.read(ports_.step.fill_row, rows.end - 1).targets) == 0) {
-    --rows.end;
-  }
+  cutter_.attempt([&] {
+    while (!rows.empty() &&
+           used_length(buffer.read(ports_.step.fill_row, rows.end - 1).targets) == 0) {
+      --rows.end;
+    }
+  });
   return std::ranges::max(from_all_ranks(hardware_.job, ceil_div(rows.size(), layout.rows)));
+}
+
+bool RankTrainer::is_cut_on_any_rank() const {
+  return on_any_rank(hardware_.job, cutter_.is_cut());
 }
 
 void RankTrainer::conclude(StepMetrics& metrics, int64_t steps) {
@@ -154,13 +182,14 @@ std::optional<Evaluation> RankTrainer::evaluate(const Executor::Poll& poll,
   const Schedule& update = plan_.schedules.interludes.at(0);
   const Schedule& score = plan_.schedules.interludes.at(1);
   const auto run_pass = [&](const Executor::Poll& in_pass) {
-    if (on_any_rank(hardware_.job, is_unwanted())) return false;
+    if (on_any_rank(hardware_.job, cutter_.is_cut() || is_unwanted())) return false;
     if (ports_.step.pending) run(update, 0, [&](double /*fraction*/) { in_pass(0); });
     ports_.step.pending.reset();
-    run(score, 0, in_pass);
+    run(score, 0, in_pass, nullptr, &cutter_);
     return true;
   };
   std::optional<Evaluation> evaluation = scorer_->evaluate(hardware_.job, run_pass, poll);
+  if (is_cut_on_any_rank()) evaluation.reset();
   if (evaluation) evaluation->seconds = watch.seconds();
   // The next step is not to answer for this traffic.
   counter_.emplace(hardware_.job, decoder_.grid(), hardware_.store);
@@ -176,8 +205,8 @@ void RankTrainer::save(ShardPort write, const Executor::Poll& poll) {
 }
 
 void RankTrainer::run(const Schedule& schedule, int64_t step, const Executor::Poll& poll,
-                      StateSink* sink) {
-  executor_->run(schedule, poll, sink);
+                      StateSink* sink, StepCutter* cutter) {
+  executor_->run(schedule, poll, sink, cutter);
   if (trace_ != nullptr) trace_->add(schedule, executor_->timeline(), step);
 }
 

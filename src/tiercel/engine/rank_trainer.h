@@ -36,6 +36,7 @@ class RankTrainer {
   const Plan& plan() const { return plan_; }
   /// Of the schedule that ran last.
   const Timeline& timeline() const { return executor_->timeline(); }
+  StepCutter& cutter() { return cutter_; }
   /// What the back ends have to reserve.
   Workload workload() const;
 
@@ -46,10 +47,13 @@ class RankTrainer {
   /// The next `step` or `save` hands over the state as the steps so far leave it.
   void stream_state_to(StateSink& sink) { sink_ = &sink; }
   /// Steps count from 0. One that is not finite is skipped, and a streak of them is a RunError.
-  StepMetrics step(const Batches& batches, int64_t index, const Executor::Poll& poll);
+  /// Gives nothing if any rank has cut it short. Only `save` is of use after that.
+  std::optional<StepMetrics> step(const Batches& batches, int64_t index,
+                                  const Executor::Poll& poll);
   bool can_evaluate() const { return scorer_ != nullptr; }
   /// Between any two steps. It applies the pending update, and changes no later step's bits. It is
-  /// given up if `is_unwanted`, which is asked before each pass, holds on any rank.
+  /// given up if it is cut short, or if `is_unwanted`, which is asked before each pass, holds on
+  /// any rank.
   std::optional<Evaluation> evaluate(const Executor::Poll& poll,
                                      const std::function<bool()>& is_unwanted);
   /// Between any two steps, as often as need be. It applies the pending update, hands over this
@@ -58,10 +62,12 @@ class RankTrainer {
 
  private:
   void run(const Schedule& schedule, int64_t step, const Executor::Poll& poll,
-           StateSink* sink = nullptr);
-  /// Makes the step's update the pending one, or skips it.
+           StateSink* sink = nullptr, StepCutter* cutter = nullptr);
+  void run_groups(int64_t step, const Executor::Poll& poll);
   /// Of the step at hand, on any rank. Only a run's last step has empty rows, at its end.
-  int64_t groups_with_rows() const;
+  int64_t groups_with_rows();
+  bool is_cut_on_any_rank() const;
+  /// Makes the step's update the pending one, or skips it.
   void conclude(StepMetrics& metrics, int64_t steps);
   /// The ports with the programs that evaluation needs, if there is a scorer.
   RunPorts make_ports();
@@ -70,6 +76,7 @@ class RankTrainer {
   Hardware hardware_;
   Decoder decoder_;
   ShardedState state_;
+  StepCutter cutter_;
   std::unique_ptr<RowScorer> scorer_;
   RunPorts ports_;
   Planner planner_;

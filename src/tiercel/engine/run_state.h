@@ -8,6 +8,7 @@
 #include <mutex>
 #include <vector>
 
+#include "tiercel/engine/step_cutter.h"
 #include "tiercel/plan/schedule.h"
 
 namespace tiercel {
@@ -28,6 +29,7 @@ struct RunState {
   std::mutex mutex;
   std::condition_variable changed;
   const Schedule* schedule = nullptr;
+  StepCutter* cutter = nullptr;  ///< If the schedule may be cut short.
   Timeline timeline;
   Frontier started{};
   Frontier finished{};
@@ -41,6 +43,12 @@ struct RunState {
     if (!stopped) error = cause;
     stopped = true;
     changed.notify_all();
+  }
+
+  /// Whether an operation is left out.
+  bool skips(const Operation& operation) const {
+    return operation.is_idle() ||
+           (cutter != nullptr && cutter->is_cut() && StepCutter::can_spare(operation));
   }
 
   /// The entry that a queue starts next, or null.

@@ -128,7 +128,7 @@ void StreamFeeder::launch(Queue queue, int32_t index) {
                          static_cast<size_t>(schedule.moved_bytes(entry)));
     std::byte* memory = device_arena_.get() + schedule.offsets[entry.first_offset + 1];
     queue == Queue::upload ? device_.upload(host, memory) : device_.download(memory, host);
-  } else if (!entry.operation->is_idle()) {
+  } else if (!state_.skips(*entry.operation)) {
     resolve_operands(schedule, entry, device_arena_.get(), tensors_);
     is_axis(queue) ? device_.collective(collective_of(*entry.operation, tensors_))
                    : entry.operation->task(device_.backend(), tensors_);

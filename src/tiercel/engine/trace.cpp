@@ -13,7 +13,8 @@ constexpr size_t kBufferBytes = size_t{64} * 1024;
 
 }  // namespace
 
-Trace::Trace(const std::filesystem::path& path, int rank) : file_(File::create(path)), rank_(rank) {
+Trace::Trace(const std::filesystem::path& path, int rank, Warn warn)
+    : file_(File::create(path)), rank_(rank), warn_(std::move(warn)) {
   file_.append(fmt::format(
       R"([{{"ph":"M","name":"process_name","pid":{0},"args":{{"name":"rank {0}"}}}})", rank));
 }
@@ -30,6 +31,16 @@ double Trace::microseconds(Clock::time_point time) const {
 }
 
 void Trace::add(const Schedule& schedule, const Timeline& timeline, int64_t step) {
+  if (has_failed_) return;
+  try {
+    write(schedule, timeline, step);
+  } catch (const RunError& error) {
+    has_failed_ = true;
+    warn_(fmt::format("{} The trace ends here, and the run goes on.", as_sentence(error.what())));
+  }
+}
+
+void Trace::write(const Schedule& schedule, const Timeline& timeline, int64_t step) {
   for (size_t queue = 0; queue < kQueueCount; ++queue) {
     for (size_t index = 0; index < timeline[queue].size(); ++index) {
       add_entry(static_cast<Queue>(queue), schedule.queues[queue][index], timeline[queue][index],

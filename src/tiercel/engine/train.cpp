@@ -10,6 +10,7 @@
 #include "tiercel/core/stopwatch.h"
 #include "tiercel/engine/budgeted_plan.h"
 #include "tiercel/engine/checkpoint/checkpointer.h"
+#include "tiercel/engine/checkpoint/failure.h"
 #include "tiercel/engine/checkpoint/stored_options.h"
 #include "tiercel/engine/device_choice.h"
 #include "tiercel/engine/held_out.h"
@@ -18,6 +19,7 @@
 #include "tiercel/engine/planning/plan_watch.h"
 #include "tiercel/engine/rank_trainer.h"
 #include "tiercel/engine/run_files.h"
+#include "tiercel/engine/run_poller.h"
 #include "tiercel/engine/run_report.h"
 #include "tiercel/engine/shard_transfer.h"
 
@@ -32,25 +34,25 @@ std::filesystem::path trace_path(std::filesystem::path path, int rank) {
 /// One rank's part of a training run, between the user's files and the training loop.
 class Run {
  public:
-  Run(const TrainOptions& options, Resumption& resumption, Communicator& job, Observer& observer)
+  Run(const TrainOptions& options, Resumption& resumption, Communicator& job, RunPoller& poller)
       : options_(options),
         resumption_(resumption),
         job_(job),
-        observer_(observer),
+        poller_(poller),
         files_(options, job, warnings_),
         threads_(options.threads.value_or(usable_cores())) {
-    warnings_.deliver(observer_);
+    warnings_.deliver();
     resumption_.compare(files_.facts, files_.batches->steps());
     if (resumption_.finished()) return;
     refuse_together(job_, [&] {
       files_.settings.fill = measure_fill(*files_.batches, files_.settings.batches);
     });
     files_.open_outputs(options, job, warnings_);
-    warnings_.deliver(observer_);
+    warnings_.deliver();
     refuse_together(job_, [&] {
       cpu_ = make_cpu_backend({threads_});
       if (!options_.trace.empty())
-        trace_.emplace(trace_path(options_.trace, job_.rank()), job_.rank());
+        trace_.emplace(trace_path(options_.trace, job_.rank()), job_.rank(), warnings_.sink());
     });
   }
 
@@ -72,7 +74,7 @@ class Run {
     report.attention = training_attention(hardware, settings);
     report.device = device_name;
     report.threads = threads_;
-    warnings_.deliver(observer_);
+    warnings_.deliver();
     if (job_.rank() == 0 && report.memory_budget_bytes < options_.memory_bytes.value_or(0)) {
       observer_.warning(
           fmt::format("--memory is more than this host has free, so the run keeps to {}",
@@ -88,23 +90,25 @@ class Run {
                              observer_);
     trainer.adopt(std::move(planned.plan), trace_ ? &*trace_ : nullptr);
     if (device != nullptr) warn_if_unpinned(*device, job_, observer_);
-    refuse_together(job_, [&] { checkpoints.load(poll("loading")); });
+    refuse_together(job_, [&] { checkpoints.load(poller_.poll("loading")); });
+    if (checkpoints.are_wanted()) observer_.raise_shield();
     checkpoints.start(std::move(record));
-    run_steps(trainer, checkpoints, profile);
-    checkpoints.finish(collector, poll("saving"));
-    warnings_.deliver(observer_);
+    try {
+      run_steps(trainer, checkpoints, profile);
+    } catch (const RunError& error) {
+      throw RunError("{} {}", as_sentence(error.what()), checkpoints.way_on());
+    }
+    finish(trainer, checkpoints, collector);
   }
 
  private:
   void run_steps(RankTrainer& trainer, Checkpointer& checkpoints, Profile& profile) {
     PlanWatch plan_watch(trainer.plan(), profile);
-    const Executor::Poll training = poll("training");
+    const Executor::Poll training = poller_.poll("training", &trainer.cutter());
     HeldOutEvaluator held_out(options_, trainer, observer_, files_.batches->steps(),
-                              poll("evaluating"));
+                              poller_.poll("evaluating", &trainer.cutter()));
     Stopwatch watch;
-    for (int64_t step = trainer.progress().step; step < files_.batches->steps(); ++step) {
-      checkpoints.before_step();
-      StepMetrics metrics = trainer.step(*files_.batches, step, training);
+    const auto record = [&](StepMetrics& metrics) {
       checkpoints.after_step(metrics);
       metrics.seconds = std::exchange(watch, {}).seconds();
       const auto drift = plan_watch.add(trainer.timeline(), metrics.seconds);
@@ -114,23 +118,46 @@ class Run {
       checkpoints.log(metrics);
       observer_.stepped(metrics);
       if (metrics.evaluation) observer_.evaluated(*metrics.evaluation);
-      if (checkpoints.save_if_failed(poll("saving"))) watch = {};
-      if (!checkpoints.goes_on()) break;
+      if (checkpoints.save_if_failed(poller_.poll("saving"))) watch = {};
+    };
+    for (int64_t step = trainer.progress().step; step < files_.batches->steps(); ++step) {
+      checkpoints.before_step();
+      std::optional<StepMetrics> metrics = trainer.step(*files_.batches, step, training);
+      if (metrics) record(*metrics);
+      if (!checkpoints.goes_on() || !metrics) break;
     }
   }
 
-  Executor::Poll poll(std::string_view phase) {
-    return [this, phase](double fraction) {
-      warnings_.deliver(observer_);
-      observer_.progress(phase, fraction);
-    };
+  /// Saves the model or a checkpoint, and only then throws what went wrong on the way.
+  void finish(RankTrainer& trainer, Checkpointer& checkpoints, ShardCollector& collector) {
+    const std::exception_ptr own = observer_.held() ? observer_.held() : trainer.cutter().cause();
+    const std::string mishap = failure_on_any_rank(job_, [&] {
+      try {
+        if (own) std::rethrow_exception(own);
+      } catch (const std::exception& error) {
+        throw RunError("{}", error.what());
+      }
+    });
+    std::string outcome = "The run had reached its end, and the model is saved.";
+    if (mishap.empty() || trainer.progress().step == files_.batches->steps()) {
+      checkpoints.finish(collector, poller_.poll("saving"));
+    } else {
+      outcome = checkpoints.rescue(poller_.poll("saving"));
+    }
+    warnings_.deliver();
+    if (observer_.held()) {
+      if (!mishap.empty() && job_.rank() == 0) observer_.note(outcome);
+      std::rethrow_exception(observer_.held());
+    }
+    if (!mishap.empty()) throw RunError("{} {}", as_sentence(mishap), outcome);
   }
 
   const TrainOptions& options_;
   Resumption& resumption_;
   Communicator& job_;
-  Observer& observer_;
-  WarningQueue warnings_;
+  RunPoller& poller_;
+  ShieldedObserver& observer_ = poller_.observer();
+  WarningQueue& warnings_ = poller_.warnings();
   RunFiles files_;
   int threads_;
   std::unique_ptr<Backend> cpu_;
@@ -139,9 +166,10 @@ class Run {
 
 void train_on(Device* device, const std::string& device_name, const TrainOptions& options,
               Communicator& job, Observer& observer) {
-  Resumption resumption(options, device, job, observer);
+  RunPoller poller(observer);
+  Resumption resumption(options, device, job, poller.observer());
   resumption.attempt([&](const TrainOptions& resumed) {
-    Run run(resumed, resumption, job, observer);
+    Run run(resumed, resumption, job, poller);
     if (!resumption.finished()) run.train(device, device_name);
   });
 }

@@ -5,6 +5,7 @@
 #include <map>
 #include <string_view>
 
+#include "tiercel/core/interruption.h"
 #include "tiercel/core/pages.h"
 #include "tiercel/core/stopwatch.h"
 #include "tiercel/core/units.h"
@@ -49,6 +50,7 @@ class Workbench {
   }
 
   double seconds(const Operation& operation) {
+    check_interruption();
     const std::vector<Tensor> tensors = lay_out(operation);
     wait();
     const int repeats = device_ != nullptr ? kDeviceRepeats : 1;

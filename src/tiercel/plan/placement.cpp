@@ -4,6 +4,7 @@
 #include <span>
 #include <tuple>
 
+#include "tiercel/core/interruption.h"
 #include "tiercel/plan/addresses.h"
 
 namespace tiercel {
@@ -133,6 +134,7 @@ void assign_addresses(const Usage& usage, const std::vector<bool>& in_arena, con
   placement.homes.assign(in_arena.size(), kHomeBelow);
   std::vector<Range> times;
   for (const Block& block : blocks_of(usage, in_arena, placement.stays)) {
+    check_interruption();
     const ChunkId id = block.stays.front().chunk;
     times.clear();
     for (const Stay& stay : block.stays) times.push_back(stay.time);

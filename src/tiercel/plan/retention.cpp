@@ -6,6 +6,7 @@
 #include <numeric>
 #include <tuple>
 
+#include "tiercel/core/interruption.h"
 #include "tiercel/plan/memory_profile.h"
 
 namespace tiercel {
@@ -58,6 +59,7 @@ class Chooser {
     }
     std::ranges::stable_sort(candidates, {}, &Candidate::rank);
     for (const Candidate& candidate : candidates) {
+      check_interruption();
       if (may_keep(candidate) && fits(candidate, capacity_bytes)) keep(candidate);
     }
     return std::move(retention_);

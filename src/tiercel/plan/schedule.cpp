@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "tiercel/core/interruption.h"
 #include "tiercel/core/pages.h"
 #include "tiercel/plan/group_transfers.h"
 #include "tiercel/plan/tier_hazards.h"
@@ -55,6 +56,7 @@ class Assembler {
 
   void assemble(GroupRole role) {
     for (int64_t time = 0; time < std::ssize(program_.operations()); ++time) {
+      check_interruption();
       bring_in(host_, Queue::read, time);
       bring_in(device_, Queue::upload, time);
       const Operation& operation = program_.operations()[time];

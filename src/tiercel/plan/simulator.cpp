@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <limits>
 
+#include "tiercel/core/interruption.h"
+
 namespace tiercel {
 namespace {
 
@@ -152,6 +154,7 @@ double Simulation::storage_seconds() const {
 }
 
 Simulation simulate(const Schedule& schedule, const Machine& machine) {
+  check_interruption();
   return Player(schedule, machine).play();
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "tiercel/core/interruption.h"
 #include "tiercel/core/pages.h"
 
 namespace tiercel {
@@ -53,6 +54,7 @@ void Program::count_extents() const {
 }
 
 void Program::append(Operation operation) {
+  check_interruption();
   operation.phase = phase_;
   operation.turn = turn_;
   operation.stage = stage_;

@@ -5,29 +5,9 @@
 #include "engine/scenario.h"
 #include "support/thread_job.h"
 #include "tiercel/model/layers/owner_lookup.h"
-#include "tiercel/model/lora.h"
 
 namespace tiercel::testing {
 namespace {
-
-/// Between them, these take every branch of the layers and of the state's formats.
-Settings varied_settings(uint64_t seed) {
-  Settings settings = tiny_settings(seed % 3 == 2 ? DType::f32 : DType::bf16);
-  ModelConfig& model = settings.model;
-  model.head_dim = 8;
-  model.hidden = 45;
-  model.heads = 6;
-  model.kv_heads = 3;
-  model.rope_frequencies.resize(seed % 4 == 1 ? 0 : 4);
-  model.norm = seed % 4 == 1 ? NormKind::layer : NormKind::rms;
-  model.gated_mlp = seed % 4 != 1;
-  model.mlp_bias = model.attention_output_bias = seed % 4 == 1;
-  model.head_norms = seed % 4 == 2;
-  model.tied_embeddings = seed % 2 == 0;
-  settings.batches.row_length = 24;
-  settings.optimizer.moments = static_cast<MomentFormat>(seed / 2 % 3);
-  return settings;
-}
 
 std::vector<TinyRun> run_on_grid(const Settings& settings, const Scenario& scenario) {
   std::vector<TinyRun> runs(Grid{settings.grid}.ranks());
@@ -89,22 +69,6 @@ TEST(SameBits, WhenOwnersLookUpTokens) {
   }
 }
 
-/// Freezes the model. Odd seeds adapt every projection, and even ones about half of them. Most
-/// train some tokens' rows too.
-Settings adapted_settings(uint64_t seed) {
-  Settings settings = varied_settings(seed);
-  ModelConfig& model = settings.model;
-  model.frozen = true;
-  model.lora = {.rank = static_cast<int64_t>(1 + seed * 3 % 7), .alpha = 5};
-  std::mt19937 random(seed);
-  for (const TensorId matrix : projections_of(model)) {
-    if (seed % 2 == 1 || random() % 2 == 0) model.lora.targets.emplace(matrix.layer, matrix.role);
-  }
-  if (seed % 3 != 1) model.lora.tokens.embedding = {model.vocabulary - 1, 1, 2};
-  if (seed % 3 == 2 && !model.tied_embeddings) model.lora.tokens.head = {2, 3};
-  return settings;
-}
-
 TEST(SameBits, OfAdapters) {
   constexpr std::array<GridShape, 6> kGrids{
       {{1, 1, 1, 1}, {1, 1, 1, 1}, {1, 1, 1, 1}, {2, 2, 1, 1}, {1, 1, 2, 2}, {2, 1, 1, 2}}};
@@ -116,12 +80,6 @@ TEST(SameBits, OfAdapters) {
     EXPECT_TRUE(run_on_grid(settings, Scenario::random(seed, false)) == in_memory) << seed;
     EXPECT_TRUE(run_on_grid(settings, Scenario::random(seed, true)) == in_memory) << seed;
   }
-}
-
-Scenario in_groups(Scenario scenario, Batching batching) {
-  scenario.recipe.micro_batch_rows = batching.micro_batch_rows;
-  scenario.recipe.group = batching.group;
-  return scenario;
 }
 
 // Seven rows make two to seven groups, of which the last is often short.

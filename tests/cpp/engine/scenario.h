@@ -7,6 +7,7 @@
 #include "support/temp_folder.h"
 #include "tiercel/backend/cpu/cpu_backend.h"
 #include "tiercel/engine/check/tiny_run.h"
+#include "tiercel/model/lora.h"
 
 namespace tiercel::testing {
 
@@ -58,7 +59,8 @@ struct Scenario {
     return result;
   }
 
-  TinyRun run(const Settings& settings, Communicator& job) const {
+  template <typename Use>
+  auto with_hardware(const Settings& settings, Communicator& job, Use use) const {
     const TempFolder folder;
     const auto store =
         open_chunk_store({.paths = {folder.path()}, .warn = [](const std::string&) {}});
@@ -66,12 +68,58 @@ struct Scenario {
     const auto device = on_device ? make_simulated_device({.seed = seed}) : nullptr;
     job.form_grid(settings.grid);
     if (device) device->form_grid(job, {settings.grid, job.rank()});
-    return train_tiny(
-        settings, {*cpu, device.get(), *store, job},
-        [this](const Planner& planner) { return plan(planner); }, held_out);
+    return use(Hardware{*cpu, device.get(), *store, job});
+  }
+
+  TinyRun run(const Settings& settings, Communicator& job) const {
+    return with_hardware(settings, job, [&](const Hardware& hardware) {
+      return train_tiny(
+          settings, hardware, [this](const Planner& planner) { return plan(planner); }, held_out);
+    });
   }
 
   TinyRun run(const Settings& settings) const { return run(settings, *make_single_process()); }
 };
+
+/// Between them, these take every branch of the layers and of the state's formats.
+inline Settings varied_settings(uint64_t seed) {
+  Settings settings = tiny_settings(seed % 3 == 2 ? DType::f32 : DType::bf16);
+  ModelConfig& model = settings.model;
+  model.head_dim = 8;
+  model.hidden = 45;
+  model.heads = 6;
+  model.kv_heads = 3;
+  model.rope_frequencies.resize(seed % 4 == 1 ? 0 : 4);
+  model.norm = seed % 4 == 1 ? NormKind::layer : NormKind::rms;
+  model.gated_mlp = seed % 4 != 1;
+  model.mlp_bias = model.attention_output_bias = seed % 4 == 1;
+  model.head_norms = seed % 4 == 2;
+  model.tied_embeddings = seed % 2 == 0;
+  settings.batches.row_length = 24;
+  settings.optimizer.moments = static_cast<MomentFormat>(seed / 2 % 3);
+  return settings;
+}
+
+/// Freezes the model. Odd seeds adapt every projection, and even ones about half of them. Most
+/// train some tokens' rows too.
+inline Settings adapted_settings(uint64_t seed) {
+  Settings settings = varied_settings(seed);
+  ModelConfig& model = settings.model;
+  model.frozen = true;
+  model.lora = {.rank = static_cast<int64_t>(1 + seed * 3 % 7), .alpha = 5};
+  std::mt19937 random(seed);
+  for (const TensorId matrix : projections_of(model)) {
+    if (seed % 2 == 1 || random() % 2 == 0) model.lora.targets.emplace(matrix.layer, matrix.role);
+  }
+  if (seed % 3 != 1) model.lora.tokens.embedding = {model.vocabulary - 1, 1, 2};
+  if (seed % 3 == 2 && !model.tied_embeddings) model.lora.tokens.head = {2, 3};
+  return settings;
+}
+
+inline Scenario in_groups(Scenario scenario, Batching batching) {
+  scenario.recipe.micro_batch_rows = batching.micro_batch_rows;
+  scenario.recipe.group = batching.group;
+  return scenario;
+}
 
 }  // namespace tiercel::testing

@@ -99,7 +99,7 @@ TinyRun train_tiny(const Settings& settings, const Hardware& hardware,
   evaluate();
   const std::unique_ptr<Batches> batches = synthetic_batches(settings.batches);
   for (int64_t step = 0; step < batches->steps(); ++step) {
-    const StepMetrics metrics = trainer.step(*batches, step, ignore);
+    const StepMetrics metrics = trainer.step(*batches, step, ignore).value();
     run.losses.push_back(metrics.loss);
     run.gradient_norms.push_back(metrics.grad_norm);
     evaluate();

@@ -24,6 +24,8 @@ class Checkpointer {
                RankTrainer& trainer, Backend& backend, const RunPlan& plan, Communicator& job,
                Observer& observer);
 
+  bool are_wanted() const { return pacing_.saves(); }
+
   /// Gives the trainer the checkpoint's state, or else the model's weights.
   void load(const Executor::Poll& poll);
   /// Takes `out` over.

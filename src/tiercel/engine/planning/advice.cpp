@@ -9,6 +9,7 @@
 #include <future>
 
 #include "tiercel/core/host.h"
+#include "tiercel/core/interruption.h"
 #include "tiercel/core/units.h"
 #include "tiercel/plan/estimate.h"
 
@@ -78,7 +79,11 @@ class Adviser {
   void cost_cases() {
     questions_.push_back({.changed = base_});
     std::atomic<size_t> next = 0;
+    std::atomic<bool> is_unwanted = false;
     const auto work = [&] {
+      const InterruptionScope scope([&] {
+        if (is_unwanted) throw RunError("planning was given up");
+      });
       const auto alone = make_single_process();
       for (size_t index = next++; index < questions_.size(); index = next++) {
         const Case& one = questions_[index].changed;
@@ -88,7 +93,16 @@ class Adviser {
     };
     std::vector<std::future<void>> workers(std::min(usable_cores(), kMostThreads));
     for (auto& worker : workers) worker = std::async(std::launch::async, work);
-    for (auto& worker : workers) worker.get();
+    try {
+      for (auto& worker : workers) {
+        while (worker.wait_for(kTimeBetweenPolls) != std::future_status::ready)
+          check_interruption();
+        worker.get();
+      }
+    } catch (...) {
+      is_unwanted = true;
+      throw;
+    }
 
     const StepCost& base = questions_.back().cost;
     for (auto& [list, answer, changed, cost] : questions_) {

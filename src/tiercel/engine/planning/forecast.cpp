@@ -40,7 +40,7 @@ int64_t size_up_data(const TrainOptions& options, Settings& settings) {
 std::string forecast(const TrainOptions& options, Communicator& job, Observer& observer) {
   const OpenedDevice device = open_device(options, job, observer);
   const int threads = options.threads.value_or(usable_cores());
-  WarningQueue warnings;
+  WarningQueue warnings(observer);
   StoreOptions paths{.paths = options.offload,
                      .host_ranks = static_cast<int>(job.host_ranks().size()),
                      .warn = warnings.sink()};
@@ -68,7 +68,7 @@ std::string forecast(const TrainOptions& options, Communicator& job, Observer& o
   report.attention = training_attention(hardware, settings);
   report.device = device.description;
   report.threads = threads;
-  warnings.deliver(observer);
+  warnings.deliver();
   if (job.rank() != 0) return {};
 
   const JobShape shape = shape_of(settings, hardware.device != nullptr);
