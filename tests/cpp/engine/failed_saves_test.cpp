@@ -303,6 +303,21 @@ TEST_F(FailedSaves, ADeletedOrRenamedOutIsMadeAgain) {
   expect_whole_output(2);
 }
 
+TEST_F(FailedSaves, AnAdaptersCheckpointsOutlastTheFilesOfItsBase) {
+  start_from_model(DType::f32, 1);
+  options.lora.rank = 2;
+  options.checkpoints.every_steps = 4;
+  const std::string config = content_of(options.model / "config.json");
+  const std::string tokenizer = content_of(options.model / "tokenizer.json");
+  meddler.after_step[1] = [&] {
+    std::ofstream(options.model / "config.json") << "{}";
+    remove(options.model / "tokenizer.json");
+  };
+  EXPECT_EQ(meddle(), "");
+  EXPECT_EQ(content_of(checkpoints().path_of(8) / "model/config.json"), config);
+  EXPECT_EQ(content_of(options.out / "tokenizer.json"), tokenizer);
+}
+
 TEST_F(FailedSaves, ALostCheckpointIsReplacedAtOnce) {
   options.checkpoints = {.every_steps = 4, .keep = 9};
   meddler.after_step[5] = [&] { remove_all(checkpoints().root()); };

@@ -65,8 +65,11 @@ Checkpointer::Checkpointer(const TrainOptions& options, Resumption& resumption,
   if (files.writer) {
     companions_.model_files = files.writer->companions();
     // An adapter's folder has none, and an export needs it.
-    if (const fs::path path = options.model / "config.json"; files.settings.model.lora) {
-      companions_.model_files.emplace("config.json", kept_content(path, path_content(path)));
+    if (files.settings.model.lora) {
+      const File config = File::open(options.model / "config.json");
+      std::string text(config.size(), '\0');
+      config.read_at(0, std::as_writable_bytes(std::span(text)));
+      companions_.model_files.emplace("config.json", text_content(std::move(text)));
     }
   }
   if (pacing_.saves()) check_room(plan);
