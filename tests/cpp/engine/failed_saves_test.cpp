@@ -9,6 +9,7 @@
 #include <nlohmann/json.hpp>
 
 #include "engine/resumed_runs.h"
+#include "engine/scenario.h"
 #include "tiercel/engine/checkpoint/output_claim.h"
 #include "tiercel/engine/metrics_log.h"
 #include "tiercel/model/weights/weights.h"
@@ -415,6 +416,52 @@ TEST_F(FailedSaves, PublishedFilesDoNotNameTheDefaultScratchsPlace) {
     const std::string text = content_of(options.out / name);
     EXPECT_NE(text.find("\"scratch\""), std::string::npos) << name;
     EXPECT_EQ(text.find(path().string()), std::string::npos) << name;
+  }
+}
+
+/// The last weights of a run that saves twice after every step.
+std::vector<float> train_with_saves(const Settings& settings, const Scenario& scenario) {
+  const TempFolder folder;
+  const auto store =
+      open_chunk_store({.paths = {folder.path()}, .warn = [](const std::string&) {}});
+  const auto cpu = make_cpu_backend({});
+  const auto job = make_single_process();
+  const auto device = scenario.on_device ? make_simulated_device({.seed = scenario.seed}) : nullptr;
+  job->form_grid(settings.grid);
+  if (device) device->form_grid(*job, {settings.grid, 0});
+  RankTrainer trainer(settings, {*cpu, device.get(), *store, *job}, {});
+  cpu->reserve(trainer.workload());
+  if (device) device->backend().reserve(trainer.workload());
+  trainer.adopt(scenario.plan(trainer.planner()), nullptr);
+  const auto ignore = [](double /*fraction*/) {};
+  trainer.load(*random_weights(settings.model, settings.batches.seed), ignore);
+
+  const auto save = [&] {
+    std::vector<float> weights;
+    trainer.save(
+        [&](ParameterId /*parameter*/, std::span<float> master) {
+          weights.insert(weights.end(), master.begin(), master.end());
+        },
+        ignore);
+    return weights;
+  };
+  const auto batches = synthetic_batches(settings.batches);
+  std::vector<float> weights;
+  for (int64_t step = 0; step < batches->steps(); ++step) {
+    trainer.step(*batches, step, ignore);
+    weights = save();
+    EXPECT_TRUE(save() == weights);
+  }
+  return weights;
+}
+
+TEST(SavingBetweenSteps, ChangesNoBitWhereverChunksLive) {
+  Settings settings = tiny_settings(DType::bf16);
+  settings.batches.row_length = 12;
+  const std::vector<float> expected = Scenario().run(settings).weights;
+  for (uint64_t seed = 0; seed < 8; ++seed) {
+    EXPECT_TRUE(train_with_saves(settings, Scenario::random(seed, seed % 2 == 1)) == expected)
+        << seed;
   }
 }
 
