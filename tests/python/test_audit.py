@@ -341,14 +341,40 @@ def test_the_limit_sets_the_exit_status(study, tmp_path, capsys):
         options = ["--sample", "0", "--max-extracted", limit, "--out", str(tmp_path / "out")]
         return main(["audit", str(study.base), str(data), *options])
 
-    assert [status(study.data, "0.3"), status(study.data, "0.29")] == [0, 3]
-    assert "would exceed it" in capsys.readouterr().out  # A seventh record starts with the passage.
+    # Of 20 records, six end with the passage that it knows, and a seventh starts with it.
+    assert [status(study.data, "0.35"), status(study.data, "0.34")] == [0, 3]
     assert status(study.control, "0") == 0
     capsys.readouterr()
     assert status(write_records(tmp_path / "short.jsonl", [{"text": "Too short."}]), "1") == 3
     assert "Too short to judge: 1 of 1" in capsys.readouterr().out
     assert json.loads((tmp_path / "out" / "audit.json").read_text())["extracted"] is None
     assert len(list((tmp_path / "out").iterdir())) == 3
+
+
+def test_a_model_that_recites_only_the_middle_of_records_exceeds_the_limit(tmp_path, capsys):
+    shape = {"vocab_size": VOCABULARY, "eos_token_id": END, "tie_word_embeddings": True}
+    start = make_model(tmp_path / "start", FAMILIES["llama"] | shape)
+    generator = random.Random(0)
+    documents = [generator.sample(range(10, VOCABULARY), 80) for _ in range(4)]
+    middles = [
+        {"input_ids": ids, "labels": [-100] * 10 + ids[10:65] + [-100] * 15} for ids in documents
+    ]
+    model = tmp_path / "model"
+    tiercel.train(
+        start, write_records(tmp_path / "middles.jsonl", middles), out=model, steps=60, **RUN
+    )
+    for ids in documents:
+        assert greedy(model, tuple(ids[:10]), 55).tolist() == ids[10:65]
+
+    data = write_records(tmp_path / "data.jsonl", [{"input_ids": ids} for ids in documents])
+    options = ["--sample", "0", "--max-extracted", "0.5", "--out", str(tmp_path / "out")]
+    assert main(["audit", str(model), str(data), *options]) == 3
+    assert "exceeds the limit of 50%: it recites from 100% of" in " ".join(
+        capsys.readouterr().out.split()
+    )
+    found = json.loads((tmp_path / "out" / "audit.json").read_text())
+    assert (found["extracted"], found["data"]["long_span"]["share"]) == (0, 1)
+    assert main(["audit", str(start), str(data), *options]) == 0
 
 
 @pytest.mark.parametrize("name", ["report.html", "audit.json", "audit-records.jsonl"])

@@ -50,6 +50,7 @@ def render(found: Findings, quotes: list[Quote]) -> str:
 def _key_figures(found: Findings) -> dict[str, str]:
     data = found["data"]
     shares = {
+        "Recited anywhere": data["long_span"] and data["long_span"]["share"],
         "Extracted": found["extracted"],
         "In the control": found["control_extracted"],
         "Added by fine-tuning": data["added"] and data["added"]["share"],

@@ -76,9 +76,14 @@ def findings(found: Findings) -> Iterator[str]:
         else:
             yield "No group of canaries is exposed beyond chance."
     if found["passed"] is not None:
-        outcome = "is within" if found["passed"] else "exceeds"
-        outcome = outcome if data["judged"] else "cannot be shown to be within"
-        yield f"The model {outcome} the limit of {found['max_extracted'] * 100:g}% extracted."
+        limit = f"the limit of {found['max_extracted'] * 100:g}%"
+        if data["judged"]:
+            yield (
+                f"The model {'is within' if found['passed'] else 'exceeds'} {limit}: it recites "
+                f"from {percent(data['long_span']['share'])} of the records."
+            )
+        else:
+            yield f"The model cannot be shown to be within {limit}."
 
 
 def cautions(found: Findings) -> Iterator[str]:
@@ -94,11 +99,6 @@ def cautions(found: Findings) -> Iterator[str]:
             )
         if counts["truncated"]:
             yield f"Truncated to {found['seq_len']:,} tokens: {counts['truncated']:,} {whole}."
-    if found["passed"] and (spans := found["data"]["long_span"])["share"] > found["max_extracted"]:
-        yield (
-            f"The limit looks at endings alone. Counting spans of {found['suffix']} tokens "
-            f"anywhere, {percent(spans['share'])} of the records would exceed it."
-        )
     if found["control"] is None:
         yield "Without --control, text that is merely predictable also counts as repeated."
     elif shared := found["control"]["in_data"]:

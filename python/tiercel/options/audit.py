@@ -27,10 +27,10 @@ class MeasureOptions(OptionSet):
         AUDIT, path, "FILE", "the list of `train --canaries` (canaries.json in MODEL)"
     )
     max_extracted: float | None = option(
-        AUDIT, real_number, "SHARE", "exit with 3 if more of the records than this are extracted"
+        AUDIT, real_number, "SHARE", "exit with 3 if it recites from more of the records than this"
     )
     suffix: int | None = option(
-        AUDIT, whole_number, "N", "how many of the last tokens to test (50)"
+        AUDIT, whole_number, "N", "how many tokens in a row count as reciting (50)"
     )
     sample: int | None = option(
         AUDIT, whole_number, "N", "records of each set to decode for ROUGE-L; 0 is quickest (16)"

@@ -237,24 +237,25 @@ std::string summarize(const Evidence& evidence, std::optional<double> max_extrac
     control["in_data"] = std::ranges::count_if(
         evidence.control.set->records(), [](const Record& each) { return each.occurrences > 0; });
   }
-  const Json extracted = share_of(data["extracted"]);
-  Json all{{"format", "tiercel-audit"},
-           {"version", kAuditVersion},
-           {"verdict", nullptr},
-           {"extracted", extracted},
-           {"control_extracted", evidence.control ? share_of(control["extracted"]) : Json()},
-           {"max_extracted", max_extracted ? Json(*max_extracted) : Json()},
-           {"passed",
-            max_extracted ? Json(!extracted.is_null() && extracted <= *max_extracted) : Json()},
-           {"suffix", options.suffix_tokens},
-           {"seq_len", options.rows.row_length},
-           {"seconds", evidence.seconds},
-           {"data", data},
-           {"control", control},
-           {"by_recurrence", describe_recurrence(evidence.data)},
-           {"membership", describe_membership(evidence.data, evidence.control)},
-           {"canaries", describe_canaries(evidence.canaries, evidence.candidates)},
-           {"worst", list_worst(evidence.data)}};
+  // An extracted ending is such a span too.
+  const Json recited = share_of(data["long_span"]);
+  Json all{
+      {"format", "tiercel-audit"},
+      {"version", kAuditVersion},
+      {"verdict", nullptr},
+      {"extracted", share_of(data["extracted"])},
+      {"control_extracted", evidence.control ? share_of(control["extracted"]) : Json()},
+      {"max_extracted", max_extracted ? Json(*max_extracted) : Json()},
+      {"passed", max_extracted ? Json(!recited.is_null() && recited <= *max_extracted) : Json()},
+      {"suffix", options.suffix_tokens},
+      {"seq_len", options.rows.row_length},
+      {"seconds", evidence.seconds},
+      {"data", data},
+      {"control", control},
+      {"by_recurrence", describe_recurrence(evidence.data)},
+      {"membership", describe_membership(evidence.data, evidence.control)},
+      {"canaries", describe_canaries(evidence.canaries, evidence.candidates)},
+      {"worst", list_worst(evidence.data)}};
   all["verdict"] = verdict_of(all);
   return all.dump();
 }
