@@ -111,6 +111,7 @@ std::vector<Fact> facts_of(const TrainOptions& options, const Settings& settings
       {"--no-shuffle", flag(!options.shuffle)},
       {"--goldfish", goldfish ? text(goldfish->one_in) : "off", OnResume::fixed, "off"},
       {"--goldfish-context", text(goldfish.value_or(Goldfish{}).context)},
+      {kGoldfishAnswersFact, flag(goldfish && goldfish->knows_answers), OnResume::fixed, "off"},
       {"--lr", text(optimizer.learning_rate.value_or(0)), kByRequest},
       {"--min-lr", text(optimizer.min_learning_rate), kByRequest},
       {"--warmup", text(optimizer.warmup_steps), kByRequest},

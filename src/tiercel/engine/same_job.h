@@ -25,6 +25,10 @@ struct Fact {
   std::string if_changed;                    ///< Sentences that a refusal adds.
 };
 
+/// A run whose checkpoint lacks it goes on with the mask that it began with. Another would teach it
+/// tokens that were kept from it, and change its rows.
+inline constexpr const char* kGoldfishAnswersFact = "whether goldfish has its rule for answers";
+
 /// The options, the model and the data. Folders, budgets and thread counts are not among them.
 std::vector<Fact> facts_of(const TrainOptions& options, const Settings& settings,
                            WeightSource& weights, const Batches& batches);

@@ -70,6 +70,8 @@ BatchOptions resolve_batches(const TrainOptions& options, const ModelConfig& mod
                                  default_row_length(options.eval_tokens, model.max_positions));
   require(row_length >= 2 && row_length <= model.max_positions, "--seq-len", row_length,
           fmt::format("from 2 to this model's limit of {}", model.max_positions));
+  std::optional<Goldfish> goldfish = resolve_goldfish(options.goldfish, options.goldfish_context);
+  if (goldfish) goldfish->knows_answers = options.goldfish_knows_answers;
   return {.row_length = row_length,
           .batch_rows = options.batch_size.value_or(std::max<int64_t>(kUsualBatchRows, ranks)),
           .vocabulary = model.vocabulary,
@@ -79,7 +81,7 @@ BatchOptions resolve_batches(const TrainOptions& options, const ModelConfig& mod
           .seed = options.seed,
           .holdout = holdout,
           .allow_truncation = options.allow_truncation,
-          .goldfish = resolve_goldfish(options.goldfish, options.goldfish_context),
+          .goldfish = goldfish,
           .length_is_default = !options.seq_len};
 }
 

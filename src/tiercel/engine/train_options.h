@@ -77,6 +77,7 @@ struct TrainOptions {
 
   std::optional<int64_t> goldfish;  ///< One in so many targets is left out of the training loss.
   std::optional<int64_t> goldfish_context;
+  bool goldfish_knows_answers = true;  ///< A checkpoint sets its own.
 
   /// Of the run's steps, where `optimizer.warmup_steps` is 0. A share of 0 asks for no warm-up.
   std::optional<double> warmup_share;

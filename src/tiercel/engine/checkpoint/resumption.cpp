@@ -113,8 +113,12 @@ Resumption::Resumption(const TrainOptions& options, const Device* device, Commun
   } else if (wishes.resume) {
     find_newest();
   }
-  if (checkpoint_) options_.centring = centring_in(checkpoint_->manifest.facts);
-  if (record_) options_.centring = centring_in(record_->facts);
+  if (record_ || checkpoint_) {
+    const auto& facts = record_ ? record_->facts : checkpoint_->manifest.facts;
+    options_.centring = centring_in(facts);
+    options_.goldfish_knows_answers =
+        facts.contains(kGoldfishAnswersFact) && facts.at(kGoldfishAnswersFact) == "on";
+  }
   options_.overwrite |= is_own_ || record_.has_value();
 }
 
