@@ -10,7 +10,8 @@
 #include <mutex>
 
 #include "bindings.h"
-#include "tiercel/backend/cpu/cpu_backend.h"
+#include "tiercel/core/interruption.h"
+#include "tiercel/core/outage.h"
 #include "tiercel/optim/offloaded/offloaded_adamw.h"
 #include "tiercel/store/checksum.h"
 #include "tiercel/store/path_spec.h"
@@ -22,7 +23,7 @@ namespace {
 using FlatArray = nb::ndarray<nb::device::cpu, nb::ndim<1>, nb::c_contig>;
 
 /// `_engine.pyi` names the members.
-using StepEntry = std::tuple<int64_t, std::optional<std::pair<FlatArray, FlatArray>>, int64_t,
+using StepEntry = std::tuple<int64_t, std::optional<std::pair<FlatArray, FlatArray>>, bool, int64_t,
                              uint64_t, std::tuple<double, double, double, double, double, float>>;
 
 Tensor real_tensor_of(const FlatArray& array) {
@@ -33,8 +34,10 @@ Tensor real_tensor_of(const FlatArray& array) {
 }
 
 ParameterStep parameter_step_of(const StepEntry& entry) {
-  const auto& [parameter, tensors, step, seed, numbers] = entry;
-  ParameterStep result{.parameter = parameter, .update = {.step = step, .seed = seed}};
+  const auto& [parameter, tensors, starts_afresh, step, seed, numbers] = entry;
+  ParameterStep result{.parameter = parameter,
+                       .starts_afresh = starts_afresh,
+                       .update = {.step = step, .seed = seed}};
   AdamWUpdate& update = result.update;
   std::tie(update.learning_rate, update.beta1, update.beta2, update.epsilon, update.weight_decay,
            update.gradient_scale) = numbers;
@@ -65,16 +68,46 @@ class PythonStager final : public Stager {
   nb::handle target_;
 };
 
+/// A part for which `source` returns None stays as it is.
+OffloadedAdamW::PartVisit filled_from(nb::handle source) {
+  return [source](int64_t index, StatePart part, Range entries, Tensor values) {
+    const nb::gil_scoped_acquire gil;
+    const nb::object run = source(index, part, entries.begin, entries.end);
+    if (run.is_none()) return;
+    const auto given = nb::cast<FlatArray>(run, /*convert=*/false);
+    TIERCEL_ASSERT(std::cmp_equal(given.nbytes(), entries.size() * size_of(values.dtype)));
+    std::memcpy(values.data, given.data(), given.nbytes());
+  };
+}
+
 /// Python holds a lock around each call, and delivers the store's warnings after it.
 class PythonAdamW {
  public:
+  /// Work without the GIL. While the store waits for a path, `on_pause` runs, and may throw.
+  class Call {
+   public:
+    explicit Call(PythonAdamW& self)
+        : scope_([&self] {
+            if (!self.optimizer.is_paused()) return;
+            const nb::gil_scoped_acquire gil;
+            if (!self.on_pause.is_none()) self.on_pause();
+          }) {}
+
+   private:
+    nb::gil_scoped_release released_;
+    InterruptionScope scope_;
+  };
+
   PythonAdamW(int64_t memory_bytes, const std::vector<std::string>& paths, int host_ranks)
       : optimizer(memory_bytes, [this, paths, host_ranks] {
           const auto warn = [this](const std::string& message) {
             const std::scoped_lock lock(mutex_);
             warnings_.push_back(message);
           };
-          return open_chunk_store({.paths = paths, .host_ranks = host_ranks, .warn = warn});
+          return open_chunk_store({.paths = paths,
+                                   .host_ranks = host_ranks,
+                                   .warn = warn,
+                                   .timeout_seconds = kDefaultStorageTimeoutSeconds});
         }) {}
 
   nb::list take_warnings() {
@@ -88,15 +121,13 @@ class PythonAdamW {
     std::vector<ParameterStep> steps;
     steps.reserve(entries.size());
     for (const StepEntry& entry : entries) steps.push_back(parameter_step_of(entry));
-    const nb::gil_scoped_release released;
-    if (threads != threads_) backend_ = make_cpu_backend({.threads = threads});
-    threads_ = threads;
+    const Call call(*this);
     PythonStager python_stager(stager);
-    optimizer.step(steps, *backend_, python_stager);
+    optimizer.step(steps, threads, python_stager);
   }
 
   void inspect(const std::vector<int64_t>& parameters, nb::handle sink) {
-    const nb::gil_scoped_release released;
+    const Call call(*this);
     optimizer.inspect(parameters, [&](int64_t index, StatePart part, Range entries, Tensor values) {
       const nb::gil_scoped_acquire gil;
       const int64_t width = size_of(values.dtype);
@@ -105,24 +136,22 @@ class PythonAdamW {
     });
   }
 
+  void modify(const std::vector<int64_t>& parameters, nb::handle source) {
+    const Call call(*this);
+    optimizer.modify(parameters, filled_from(source));
+  }
+
   void restore(const std::vector<OutsideParameter>& parameters, nb::handle source) {
-    const nb::gil_scoped_release released;
-    optimizer.restore(parameters, [&](int64_t index, StatePart part, Range entries, Tensor values) {
-      const nb::gil_scoped_acquire gil;
-      const auto given =
-          nb::cast<FlatArray>(source(index, part, entries.begin, entries.end), /*convert=*/false);
-      TIERCEL_ASSERT(std::cmp_equal(given.nbytes(), entries.size() * size_of(values.dtype)));
-      std::memcpy(values.data, given.data(), given.nbytes());
-    });
+    const Call call(*this);
+    optimizer.restore(parameters, filled_from(source));
   }
 
  private:
   std::mutex mutex_;
   std::vector<std::string> warnings_;
-  int threads_ = 0;
-  std::unique_ptr<Backend> backend_;
 
  public:
+  nb::object on_pause = nb::none();
   OffloadedAdamW optimizer;  ///< Last, because its store may warn until it is closed.
 };
 
@@ -131,7 +160,8 @@ void bind_outside_parameter(nb::module_& module) {
       .value("scales", StatePart::scales)
       .value("exp_avg", StatePart::first_moment)
       .value("exp_avg_sq", StatePart::second_moment)
-      .value("remainder", StatePart::remainder);
+      .value("remainder", StatePart::remainder)
+      .value("fingerprints", StatePart::fingerprints);
   nb::enum_<MomentFormat>(module, "MomentFormat")
       .value("fp32", MomentFormat::fp32)
       .value("bf16", MomentFormat::bf16)
@@ -158,8 +188,14 @@ void bind_optimizer(nb::module_& module) {
 
   nb::class_<PythonAdamW>(module, "OffloadedAdamW")
       .def(nb::init<int64_t, const std::vector<std::string>&, int>())
+      .def("open_store",
+           [](PythonAdamW& self) {
+             const PythonAdamW::Call call(self);
+             self.optimizer.open_store();
+           })
       .def(
-          "open_store", [](PythonAdamW& self) { self.optimizer.open_store(); }, Released())
+          "close", [](PythonAdamW& self) { self.optimizer.close_store(); }, Released())
+      .def_rw("on_pause", &PythonAdamW::on_pause, nb::arg().none())
       .def("staging_values",
            [](const PythonAdamW& self) { return self.optimizer.staging_values(); })
       .def("traffic",
@@ -179,6 +215,7 @@ void bind_optimizer(nb::module_& module) {
           Released())
       .def("step", &PythonAdamW::step, nb::arg().noconvert(), nb::arg(), nb::arg())
       .def("inspect", &PythonAdamW::inspect)
+      .def("modify", &PythonAdamW::modify)
       .def("restore", &PythonAdamW::restore);
 
   module.def("offload_folder", [](std::string_view path) -> std::optional<std::string> {

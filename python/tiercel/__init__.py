@@ -1,6 +1,7 @@
 """Train language models that do not fit in the memory at hand."""
 
 from importlib import import_module as _import_module
+from sys import modules as _modules
 from types import ModuleType as _ModuleType
 
 from tiercel._engine import version as __version__
@@ -41,3 +42,9 @@ def __getattr__(name: str) -> _ModuleType:
     if name == "torch":
         return _import_module("tiercel.torch")
     raise AttributeError(f"module 'tiercel' has no attribute '{name}'")
+
+
+# Lightning reads its checkpoint before `configure_optimizers` first uses `tiercel.torch`, whose
+# import is what keeps the state in that checkpoint out of memory.
+if "lightning" in _modules or "pytorch_lightning" in _modules:
+    _import_module("tiercel.torch")

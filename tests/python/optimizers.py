@@ -1,6 +1,8 @@
 """Parameters with seeded gradients, for holding `tiercel.torch.AdamW` against PyTorch's."""
 
 import io
+import re
+from pathlib import Path
 
 import torch
 
@@ -43,3 +45,18 @@ def assert_same_bits(ours, theirs):
 
 def assert_close(ours, theirs):
     torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-6)
+
+
+class Peak:
+    """How far this process's resident memory has risen."""
+
+    def __init__(self):
+        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+        self._before = self._resident("VmRSS")
+
+    def rise_bytes(self):
+        return self._resident("VmHWM") - self._before
+
+    @staticmethod
+    def _resident(field):
+        return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])

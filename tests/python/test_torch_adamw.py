@@ -8,6 +8,8 @@ import signal
 import subprocess
 import sys
 import threading
+import warnings
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -17,7 +19,7 @@ import transformers
 import tiercel
 from optimizers import assert_close, assert_same_bits, make_parameters, train
 from tiercel.torch import AdamW
-from tiercel.torch.optimizer import tensors
+from tiercel.torch.optimizer import host_share, tensors
 
 S3 = os.environ.get("TIERCEL_TEST_S3")
 MIB = 2**20
@@ -204,6 +206,72 @@ def test_a_signal_waits_for_the_end_of_the_step(small, monkeypatch):
     assert_close(train(optimizer, [1]), train(torch.optim.AdamW(make_parameters()), range(2)))
 
 
+def _fill_disk_of(folder):
+    (chunks,) = folder.glob("*/chunks")
+    (descriptor,) = (int(p.name) for p in Path("/proc/self/fd").iterdir() if p.resolve() == chunks)
+    before = os.dup(descriptor)
+    with open("/dev/full", "wb") as full:
+        os.dup2(full.fileno(), descriptor, inheritable=False)
+
+    def free():
+        os.dup2(before, descriptor, inheritable=False)
+        os.close(before)
+
+    return free
+
+
+@contextmanager
+def _when_told_of_a_pause(react):
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        warnings.showwarning = lambda message, *_: "pauses" in str(message) and react()
+        yield
+
+
+def test_a_step_says_that_it_waits_for_a_full_disk_and_then_goes_on(small, tmp_path):
+    optimizer = AdamW(make_parameters(), **small)
+    with _when_told_of_a_pause(_fill_disk_of(tmp_path)):
+        parameters = train(optimizer, range(2))
+    assert_close(parameters, train(torch.optim.AdamW(make_parameters()), range(2)))
+
+
+def test_ctrl_c_ends_the_wait_for_a_full_disk(small, tmp_path):
+    optimizer = AdamW(make_parameters(), **small)
+    free = _fill_disk_of(tmp_path)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with (
+        _when_told_of_a_pause(lambda: signal.raise_signal(signal.SIGINT)),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        train(optimizer, [0])
+    signal.signal(signal.SIGINT, before)
+    free()
+    with pytest.raises(tiercel.RunError, match="an earlier step failed"):
+        optimizer.state_dict()
+
+
+@pytest.mark.parametrize(
+    ("ranks", "variable", "own_cpus", "expected"),
+    [("4", "1", 64, 8), ("4", "1", 32, 8), ("4", "1", 16, 8), ("4", "3", 64, 3), ("1", "1", 64, 1)],
+    ids=["torchrun", "bound to a socket", "bound to its share", "the user's count", "one rank"],
+)
+def test_a_rank_updates_on_its_share_of_the_cores(monkeypatch, ranks, variable, own_cpus, expected):
+    """On a host of 32 cores with two threads each."""
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
+    monkeypatch.setenv("OMP_NUM_THREADS", variable)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: int(variable))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(64 if process else own_cpus))
+    monkeypatch.setattr(tiercel._engine, "usable_cores", lambda: own_cpus // 2)
+    monkeypatch.setattr(host_share, "_share_of_cores", host_share._share_of_cores.__wrapped__)
+    given, step = [], tiercel._engine.OffloadedAdamW.step
+    monkeypatch.setattr(
+        tiercel._engine.OffloadedAdamW, "step", lambda *call: given.append(call[-1]) or step(*call)
+    )
+    parameters = train(AdamW(make_parameters()), [0])
+    assert given == [expected]
+    assert_close(parameters, train(torch.optim.AdamW(make_parameters()), [0]))
+
+
 def test_a_gradient_scaler_unscales_and_skips_as_for_pytorch(small):
     def run(kind, **options):
         (weight,) = parameters = make_parameters(shapes=[(5,)])
@@ -305,10 +373,7 @@ def test_a_path_without_room_is_refused_before_anything_changes(tmp_path):
 
 def test_a_path_that_fills_warns_and_leaves_its_share_to_another(tmp_path):
     optimizer = AdamW(make_parameters(), memory=MIB, offload=[tmp_path / "a", tmp_path / "b"])
-    (chunks,) = tmp_path.glob("a/*/chunks")
-    (descriptor,) = (int(p.name) for p in Path("/proc/self/fd").iterdir() if p.resolve() == chunks)
-    with open("/dev/full", "wb") as full:
-        os.dup2(full.fileno(), descriptor, inheritable=False)
+    _fill_disk_of(tmp_path / "a")
     with pytest.warns(RuntimeWarning, match="is dropped: No space left"):
         parameters = train(optimizer, range(2))
     assert_close(parameters, train(torch.optim.AdamW(make_parameters()), range(2)))

@@ -1,7 +1,7 @@
 """Saving and loading the state of `tiercel.torch.AdamW`, alone and on several ranks."""
 
 import copy
-import re
+import os
 import resource
 from pathlib import Path
 
@@ -16,10 +16,20 @@ from torch.distributed.checkpoint.state_dict import (
     set_optimizer_state_dict,
 )
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import tiercel
-from optimizers import SHAPES, assert_close, assert_same_bits, make_parameters, through_file, train
+from optimizers import (
+    SHAPES,
+    Peak,
+    assert_close,
+    assert_same_bits,
+    make_parameters,
+    through_file,
+    train,
+)
 from tiercel.torch import AdamW
+from tiercel.torch.optimizer import spill
 from torch_ranks import run_ranks
 
 MIB = 2**20
@@ -86,29 +96,85 @@ def test_a_state_dict_stays_off_the_device_that_it_is_sent_to(trained):
     assert_same_bits(through_file(moments, map_location="cuda:99"), moments.detach())
 
 
-def test_saving_and_loading_take_far_less_memory_than_the_state(tmp_path):
-    def resident(field):
-        return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
-
+def test_saving_and_loading_take_far_less_memory_than_the_state(tmp_path, monkeypatch):
+    # As on a machine so busy that this thread never gets a turn.
+    monkeypatch.setattr(spill, "_watch_other_readers", lambda _: None)
     parameters = [torch.nn.Parameter(torch.zeros(2**19, dtype=torch.bfloat16)) for _ in range(64)]
     gradient = torch.ones_like(parameters[0])
     for parameter in parameters:
         parameter.grad = gradient
     optimizer = AdamW(parameters, memory="8MiB", offload=tmp_path)
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before = resident("VmRSS")
+    peak = Peak()
     optimizer.step()
-    assert resident("VmHWM") - before < 24 * MIB
+    assert peak.rise_bytes() < 24 * MIB
 
-    def share_held():
-        Path("/proc/self/clear_refs").write_text("5")
-        torch.save(optimizer.state_dict(), tmp_path / "state.pt")
-        optimizer.load_state_dict(torch.load(tmp_path / "state.pt", weights_only=True))
-        return (resident("VmHWM") - before) / (tmp_path / "state.pt").stat().st_size
-
-    # A thread unmaps the pages that were read, and a busy machine can hold it up.
-    assert any(share_held() < 0.5 for _ in range(3))
+    torch.save(optimizer.state_dict(), tmp_path / "state.pt")
+    optimizer.load_state_dict(torch.load(tmp_path / "state.pt", weights_only=True))
+    assert peak.rise_bytes() < 0.5 * (tmp_path / "state.pt").stat().st_size
     (tmp_path / "state.pt").unlink()
+
+
+def _is_in_plain_memory(tensor):
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        addresses, _, _, _, inode, *_ = line.split()
+        begin, end = (int(address, 16) for address in addresses.split("-"))
+        if begin <= tensor.data_ptr() < end:
+            return type(tensor) is torch.Tensor and inode == "0"
+    raise AssertionError("it is not mapped")
+
+
+@pytest.mark.parametrize(
+    "carry",
+    [
+        lambda saved: saved,
+        through_file,
+        lambda saved: through_file(saved, map_location=lambda storage, _: storage),
+    ],
+    ids=["directly", "through a file", "as Lightning loads"],
+)
+def test_pytorchs_optimizer_gets_plain_memory_from_our_state(trained, carry):
+    theirs = torch.optim.AdamW(make_parameters())
+    theirs.load_state_dict(carry(trained.state_dict()))
+    assert_same_bits(theirs.state_dict()["state"], trained.state_dict()["state"])
+    for saved in (theirs.state_dict(), through_file(theirs.state_dict())):
+        moments = [entry[key] for entry in saved["state"].values() for key in entry]
+        assert all(_is_in_plain_memory(tensor) for tensor in moments if tensor.numel())
+
+
+def test_what_torch_load_gives_behaves_as_memory(trained):
+    loaded = through_file(trained.state_dict())
+    moments = loaded["state"][0]["exp_avg"]
+    expected = moments.clone()
+    assert type(moments) is torch.Tensor
+    if (child := os.fork()) == 0:
+        moments.numpy()[:] = 0
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+    assert_same_bits(moments, expected)
+
+    # Saving and loading unmap its pages, and must leave those that were written to.
+    moments.numpy()[300] = expected[300] = 7
+    del loaded["tiercel"]
+    trained.load_state_dict(loaded)
+    for saved in (through_file(loaded), loaded, trained.state_dict()):
+        assert_same_bits(saved["state"][0]["exp_avg"].detach(), expected)
+
+
+def test_torch_load_treats_other_files_as_ever():
+    seen = []
+    weights = {"weight": torch.ones(300, 300)}
+    assert through_file(weights, map_location="meta")["weight"].is_meta
+    loaded = through_file(weights, map_location=lambda _, place: seen.append(place))
+    assert seen == ["cpu"] and _is_in_plain_memory(loaded["weight"])
+
+
+def test_a_file_of_the_first_release_resumes_with_its_bits():
+    """It holds the weights and the state after two steps, and the weights after four."""
+    released = torch.load(Path(__file__).parents[1] / "fixtures/optimizer-v1.pt", weights_only=True)
+    optimizer = AdamW([torch.nn.Parameter(weight) for weight in released["weights"]])
+    optimizer.load_state_dict(released["state"])
+    assert_same_bits(optimizer.state_dict()["state"], released["state"]["state"])
+    assert_same_bits(train(optimizer, range(2, 4)), released["later_weights"])
 
 
 def _damage(saved):
@@ -193,8 +259,34 @@ def _small_optimizer(model, folder, **options):
     return AdamW(model.parameters(), 1e-4, memory=MIB, offload=folder / "shared", **options)
 
 
+FLAT = StateDictOptions(flatten_optimizer_state_dict=True)
+
+
+def _load_from(folder, options=None):
+    def load(model, optimizer):
+        state = get_optimizer_state_dict(model, optimizer, options=options)
+        dcp.load(state, checkpoint_id=folder)
+        set_optimizer_state_dict(model, optimizer, state, options=options)
+
+    return load
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("moments", ["fp32", "int8"])
+def test_a_flattened_state_resumes(tmp_path, moments):
+    model = _network().bfloat16()
+    optimizer = _small_optimizer(model, tmp_path, moments=moments)
+    _losses(model, optimizer, range(2))
+    dcp.save(get_optimizer_state_dict(model, optimizer, options=FLAT), checkpoint_id=tmp_path / "a")
+    twin = copy.deepcopy(model)
+    resumed = _small_optimizer(twin, tmp_path, moments=moments)
+    _load_from(tmp_path / "a", FLAT)(twin, resumed)
+    assert _losses(twin, resumed, range(2, 5)) == _losses(model, optimizer, range(2, 5))
+    assert resumed.state_dict()["tiercel"] == optimizer.state_dict()["tiercel"]
+
+
 def _sharded_runs(folder, mesh, dtype):
-    """The losses of a run, and of the same one resumed in three ways."""
+    """The losses of a run, and of the same one resumed in four ways."""
 
     def build():
         model = fully_shard(_network().to(dtype), mesh=mesh)
@@ -207,38 +299,66 @@ def _sharded_runs(folder, mesh, dtype):
         losses = start + _losses(model, optimizer, range(3, 6))
         return losses, optimizer.state_dict()["tiercel"]
 
-    def load_shards(model, optimizer):
-        state = get_optimizer_state_dict(model, optimizer)
-        dcp.load(state, checkpoint_id=folder / str(dtype))
-        set_optimizer_state_dict(model, optimizer, state)
-
     model, optimizer = build()
     start = _losses(model, optimizer, range(3))
     weights = copy.deepcopy(model.state_dict())
     own = through_file(optimizer.state_dict())
     dcp.save(get_optimizer_state_dict(model, optimizer), checkpoint_id=folder / str(dtype))
+    flat = get_optimizer_state_dict(model, optimizer, options=FLAT)
+    dcp.save(flat, checkpoint_id=folder / f"flat {dtype}")
     full = StateDictOptions(full_state_dict=True)
     whole = get_optimizer_state_dict(model, optimizer, options=full)
     expected = start + _losses(model, optimizer, range(3, 6)), optimizer.state_dict()["tiercel"]
     assert optimizer.bytes_read > 0
     assert resumed(lambda _, optimizer: optimizer.load_state_dict(own)) == expected
-    assert resumed(load_shards) == expected
+    assert resumed(_load_from(folder / str(dtype))) == expected
+    assert resumed(_load_from(folder / f"flat {dtype}", FLAT)) == expected
     assert resumed(lambda *pair: set_optimizer_state_dict(*pair, whole, options=full)) == expected
+    entry = optimizer.state[model[0].weight]
+    entry["exp_avg"].fill_(2)
+    entry["exp_avg_sq"] = entry["exp_avg"] * 3
+    assert optimizer.state_dict()["state"][0]["exp_avg_sq"].full_tensor().unique().tolist() == [6]
     with pytest.raises(tiercel.UserError, match="is a DTensor"):
         _losses(model, _small_optimizer(model, folder, moments="int8"), [0])
     return expected[0]
 
 
+def _zero_redundancy_runs(folder, dtype):
+    def build():
+        model = torch.nn.parallel.DistributedDataParallel(_network().to(dtype))
+        options = {"lr": 1e-4, "memory": MIB, "offload": folder / "shared"}
+        return model, ZeroRedundancyOptimizer(model.parameters(), AdamW, **options)
+
+    model, optimizer = build()
+    start = _losses(model, optimizer, range(3))
+    optimizer.consolidate_state_dict()
+    if dist.get_rank() == 0:
+        torch.save([model.state_dict(), optimizer.state_dict()], folder / "zero.pt")
+    dist.barrier()
+    weights, state = torch.load(folder / "zero.pt", weights_only=True)
+    twin, resumed = build()
+    twin.load_state_dict(weights)
+    resumed.load_state_dict(state)
+    rest = _losses(model, optimizer, range(3, 6))
+    assert _losses(twin, resumed, range(3, 6)) == rest
+    assert resumed.optim.state_dict()["tiercel"] == optimizer.optim.state_dict()["tiercel"]
+    return start + rest
+
+
 def _on_ranks(folder):
     mesh = dist.init_device_mesh("cpu", (2,))
     _sharded_runs(folder, mesh, torch.bfloat16)
+    _zero_redundancy_runs(folder, torch.bfloat16)
     model = torch.nn.parallel.DistributedDataParallel(_network())
-    replicated = _losses(model, _small_optimizer(model, folder), range(6))
-    return replicated, _sharded_runs(folder, mesh, torch.float32)
+    return (
+        _losses(model, _small_optimizer(model, folder), range(6)),
+        _sharded_runs(folder, mesh, torch.float32),
+        _zero_redundancy_runs(folder, torch.float32),
+    )
 
 
-def test_ddp_and_fsdp2_match_one_process_and_resume_with_the_same_bits(tmp_path):
+def test_ddp_fsdp2_and_zero_match_one_process_and_resume_with_the_same_bits(tmp_path):
     model = _network()
     expected = _losses(model, torch.optim.AdamW(model.parameters(), 1e-4), range(6))
     for runs in run_ranks(2, _on_ranks, tmp_path):
-        assert runs == (pytest.approx(expected, abs=1e-5),) * 2
+        assert runs == (pytest.approx(expected, abs=1e-5),) * 3

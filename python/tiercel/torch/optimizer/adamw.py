@@ -1,15 +1,17 @@
 """The optimizer, as PyTorch sees it."""
 
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
-from tiercel.torch.optimizer import checks, load_hook, loading, saving, tensors
+from tiercel.torch.optimizer import checks, entries, load_hook, loading, saving, tensors
 from tiercel.torch.optimizer.checks import OptimizerMisuse
+from tiercel.torch.optimizer.host_share import update_threads
 from tiercel.torch.optimizer.saving import StateDict
-from tiercel.torch.optimizer.storage import Form, Slot, Storage
+from tiercel.torch.optimizer.storage import Form, Storage
 
 Place = str | os.PathLike[str]
 
@@ -27,6 +29,8 @@ class AdamW(torch.optim.Optimizer):
     The other arguments are PyTorch's, of which `foreach` and `fused` make no difference.
     Parameters are fp32 or bf16, on any device. bf16 ones get exact fp32 master weights.
     """
+
+    state: dict[Any, dict[str, Any]]
 
     def __init__(
         self,
@@ -53,6 +57,10 @@ class AdamW(torch.optim.Optimizer):
         )
         super().__init__(params, defaults)
         self._open(memory, offload, moments)
+        for group in self.param_groups:
+            # `ZeroRedundancyOptimizer` saves it with its groups, and `torch.load` refuses a `Path`.
+            if group.get("offload") is not None:
+                group["offload"] = self._storage.paths
 
     @property
     def bytes_read(self) -> int:
@@ -91,12 +99,19 @@ class AdamW(torch.optim.Optimizer):
     def state_dict(self) -> StateDict:
         """A copy of the state in PyTorch's layout, whose tensors lie in a file."""
 
+        def take_assigned(_: AdamW) -> None:
+            self._take_assigned()
+
         def add_moments(_: AdamW, saved: StateDict) -> None:
             parameters = [parameter for _, parameter in self._named()]
             saving.add_moments(saved, parameters, self._storage)
 
-        # As a hook, so that the user's hooks get the whole state.
-        with self._storage.engine(), self.register_state_dict_post_hook(add_moments, prepend=True):
+        # As hooks, so that the user's may change the state before, and get all of it after.
+        with (
+            self._storage.engine(),
+            self.register_state_dict_pre_hook(take_assigned),
+            self.register_state_dict_post_hook(add_moments, prepend=True),
+        ):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: StateDict) -> None:
@@ -110,11 +125,24 @@ class AdamW(torch.optim.Optimizer):
         def take_moments(_: AdamW, saved: StateDict) -> StateDict:
             return loading.take_moments(saved, self.param_groups, self._named(), self._storage)
 
-        with self._storage.engine(), self.register_load_state_dict_pre_hook(take_moments):
+        def show_moments(_: AdamW) -> None:
+            loaded = {key: entries.Entry(entry) for key, entry in self.state.items()}
+            self.state = defaultdict(entries.Entry, loaded)
+            for parameter in self._storage.slots:
+                entries.show_stored(self.state[parameter], parameter, self._storage)
+
+        with (
+            self._storage.engine(),
+            self.register_load_state_dict_pre_hook(take_moments),
+            self.register_load_state_dict_post_hook(show_moments, prepend=True),
+        ):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_copied": (self._storage.options, self.state_dict())}
+        return super().__getstate__() | {
+            "state": {},
+            "_copied": (self._storage.options, self.state_dict()),
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Serves pickles and copies, and the base class's `load_state_dict` too."""
@@ -127,6 +155,7 @@ class AdamW(torch.optim.Optimizer):
 
     def _open(self, memory: object, offload: object, moments: object) -> None:
         self._storage = Storage(memory, offload, moments)
+        self.state = defaultdict(entries.Entry)
         load_hook.load_beside(self._storage)
 
     def _named_in(self, index: int) -> list[tuple[str, torch.Tensor]]:
@@ -140,7 +169,14 @@ class AdamW(torch.optim.Optimizer):
     def _named(self) -> list[tuple[str, torch.Tensor]]:
         return [pair for index in range(len(self.param_groups)) for pair in self._named_in(index)]
 
+    def _take_assigned(self) -> None:
+        for name, parameter in self._named():
+            if entries.has_state(self.state.get(parameter)):
+                entries.take_assigned(self.state[parameter], parameter, name, self._storage)
+                loading.steps_in(self.state[parameter], name)
+
     def _update(self) -> None:
+        self._take_assigned()
         # Keyed by parameter, so that one which is listed twice is updated once.
         settings: dict[torch.Tensor, tuple[int, int, Any]] = {}
         forms = {}
@@ -159,28 +195,30 @@ class AdamW(torch.optim.Optimizer):
                     settings[parameter] = step, place, numbers
         pairs = [(tensors.local(each), tensors.local_gradient(each)) for each in settings]
 
-        slots = self._storage.slots
+        fresh = {p: form for p, form in forms.items() if not entries.has_state(self.state.get(p))}
         with self._storage.engine() as engine:
             stager = tensors.Stager(pairs, engine.staging_values())
-            if new := [p for p, form in forms.items() if p not in slots or slots[p].form != form]:
-                first = engine.add([forms[parameter].for_engine() for parameter in new])
-                slots.update((p, Slot(first + i, forms[p])) for i, p in enumerate(new))
-            entries = [
-                (slots[parameter].number, tensors.capsules_if_at_hand(*pair), *own)
-                for (parameter, own), pair in zip(settings.items(), pairs, strict=True)
+            self._storage.make_slots(fresh)
+            slots = self._storage.slots
+            steps = [
+                (slots[p].number, tensors.capsules_if_at_hand(*pair), p in fresh, *own)
+                for (p, own), pair in zip(settings.items(), pairs, strict=True)
             ]
             torch.autograd.graph.increment_version(list(settings))
-            engine.step(entries, stager, torch.get_num_threads())
+            engine.step(steps, stager, update_threads())
             for parameter, (step, _, _) in settings.items():
-                self.state[parameter]["step"] = loading.step_count(step)
+                entry = self.state.setdefault(parameter, entries.Entry())
+                entry["step"] = saving.step_count(step)
+                if parameter in fresh:
+                    entries.show_stored(entry, parameter, self._storage)
 
     def _steps_taken(self, parameter: torch.Tensor, form: Form, name: str) -> int:
         """As in PyTorch, a parameter starts afresh once its entry of `state` is deleted."""
-        slot = self._storage.slots.get(parameter)
-        step = int(self.state.get(parameter, {}).get("step", 0))
-        if step and (slot is None or slot.form != form):
+        if not entries.has_state(self.state.get(parameter)):
+            return 0
+        if self._storage.slots[parameter].form != form:
             raise OptimizerMisuse(
                 f"{name} was replaced, resized or converted since its last step. To start its "
                 "state afresh, `del optimizer.state[parameter]`."
             )
-        return step
+        return loading.steps_in(self.state[parameter], name)

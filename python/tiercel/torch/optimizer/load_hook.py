@@ -1,64 +1,94 @@
-"""When `torch.load` has read a marked storage, it goes back to a file before the next is read."""
+"""When `torch.load` has read a marked storage, it goes back to a file before the next is read.
+
+Nobody knows by then which optimizer will get it: Lightning reads its checkpoint before it builds
+one. So the file is mapped privately, which behaves as memory does, and `other_optimizers` sees to
+it that only ours uses it.
+"""
 
 import ctypes
-import os
-import threading
+import functools
 import weakref
 from collections.abc import Callable
 
 import torch
 
 from tiercel import _engine
+from tiercel.torch.optimizer import other_optimizers
 from tiercel.torch.optimizer.spill import MARK, MOST_RESIDENT_BYTES, SpillFile, room_for
 from tiercel.torch.optimizer.storage import Storage, default_folder
 
+Restore = Callable[[torch.UntypedStorage, str], torch.UntypedStorage]
+
 SMALLEST_SPILLED_BYTES = 2**16
 SMALLEST_FILE_BYTES = 2**26
-PRIORITY_AMONG_LOADERS = 7  # The lowest goes first, and PyTorch's own start at 10.
 
 
 class _Loader:
-    """Sees each storage that `torch.load` has read, and decides where a marked one goes."""
+    """Sees each storage that one `torch.load` reads, and decides where a marked one goes."""
 
-    def __init__(self) -> None:
-        self.newest_storage: Callable[[], Storage | None] = lambda: None
-        self._last_file: Callable[[], SpillFile | None] = lambda: None
-        self._lock = threading.Lock()
+    newest_storage: Callable[[], Storage | None] = staticmethod(lambda: None)
 
-    def __call__(self, storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | None:
+    def __init__(self, map_location: object) -> None:
+        self._restore: Restore = _restorer_of_pytorch(map_location)
+        self._is_callers_own = callable(map_location)
+        self._file: SpillFile | None = None
+
+    def __call__(self, storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage:
+        spilled = self._spill(storage) if _is_marked(storage) else None
+        if spilled is None:
+            return self._restore(storage, location)
+        # The Trainer names its GPU, which the state would not fit.
+        return self._restore(spilled, location) if self._is_callers_own else spilled
+
+    def _spill(self, storage: torch.UntypedStorage) -> torch.UntypedStorage | None:
         size = storage.nbytes()
-        if size < SMALLEST_SPILLED_BYTES or storage.device.type != "cpu" or location == "meta":
-            return None
-        if ctypes.string_at(storage.data_ptr(), len(MARK)) != MARK:
-            return None
         content = memoryview((ctypes.c_char * size).from_address(storage.data_ptr()))[len(MARK) :]
         try:
-            with self._lock:
-                file = self._file_with_room(room_for(len(content)))
-                offset, marked = file.allocate(len(content))
+            file = self._file_with_room(room_for(len(content)))
+            offset, marked = file.allocate(len(content))
             file.put(offset, content)
         except OSError:
-            return storage  # The disk has no room, and memory may.
+            return None  # The disk has no room, and memory may.
         if (offset + size) // MOST_RESIDENT_BYTES > offset // MOST_RESIDENT_BYTES:
             _engine.return_free_memory()  # The heap seldom reuses the storages that it got back.
         return marked.untyped_storage()
 
     def _file_with_room(self, needed: int) -> SpillFile:
         """Files double in size, since each stays open. What is not written takes no space."""
-        file = self._last_file()
-        if file is None or file.owner != os.getpid() or file.used + needed > len(file):
-            storage = self.newest_storage()
+        file = self._file
+        if file is None or file.used + needed > len(file):
+            other_optimizers.give_them_copies()
+            storage = _Loader.newest_storage()
             folder = storage.roomiest_folder() if storage else default_folder()
             capacity = max(needed, SMALLEST_FILE_BYTES, 2 * file.used if file else 0)
-            file = SpillFile.create(folder, capacity)
-            self._last_file = weakref.ref(file)
+            file = self._file = SpillFile.create(folder, capacity, private=True)
         return file
 
 
-_loader = _Loader()
-torch.serialization.register_package(PRIORITY_AMONG_LOADERS, lambda storage: None, _loader)
+def _is_marked(storage: torch.UntypedStorage) -> bool:
+    return (
+        storage.device.type == "cpu"
+        and storage.nbytes() >= SMALLEST_SPILLED_BYTES
+        # PyTorch's old format fills them last, and the heap may still hold a mark.
+        and not hasattr(storage, "_torch_load_uninitialized")
+        and ctypes.string_at(storage.data_ptr(), len(MARK)) == MARK
+    )
 
 
 def load_beside(storage: Storage) -> None:
     """Has `torch.load` use this optimizer's folders from now on."""
-    _loader.newest_storage = weakref.ref(storage)
+    _Loader.newest_storage = weakref.ref(storage)
+
+
+# PyTorch's `register_package` is not asked when `map_location` is a function, as Lightning's is.
+_restorer_of_pytorch = torch.serialization._get_restore_location
+
+
+@functools.wraps(_restorer_of_pytorch)
+def _restorer(map_location: object) -> Restore:
+    return (
+        _restorer_of_pytorch(map_location) if str(map_location) == "meta" else _Loader(map_location)
+    )
+
+
+torch.serialization._get_restore_location = _restorer

@@ -9,8 +9,9 @@ import torch
 from tiercel import _engine
 from tiercel.torch.optimizer import checks, saving, tensors
 from tiercel.torch.optimizer.checks import OptimizerMisuse
-from tiercel.torch.optimizer.saving import OWN_KEY, StateDict
-from tiercel.torch.optimizer.storage import CODE_KEYS, Form, Slot, Storage
+from tiercel.torch.optimizer.saving import FINGERPRINTS_KEY, OWN_KEY, StateDict
+from tiercel.torch.optimizer.storage import CODE_KEYS, FINGERPRINTS, Form, Slot, Storage
+from tiercel.torch.optimizer.stored_tensor import StoredTensor
 
 Groups = list[dict[str, Any]]
 
@@ -31,6 +32,9 @@ def take_moments(
     shard, checksums = own["checksums"]
     if shard != saving.shard_name([parameter for _, parameter in named]):
         checksums = {}
+    fingerprints = saved.get(FINGERPRINTS_KEY)
+    if not checksums or not isinstance(fingerprints, Mapping):
+        fingerprints = {}
 
     numbers = [number for group in saved_groups for number in group["params"]]
     rest = {}
@@ -41,21 +45,19 @@ def take_moments(
             continue
         checks.check_dtype(parameter, name)
         form = Form.of(parameter, storage.moments, name)
-        sources.append(_parts_of(entry, parameter, form, name))
+        sources.append(at_hand(parts_of(entry, parameter, form, name, fingerprints.get(number))))
         _check_sums(entry, checksums.get(number, {}), name)
         slots[parameter] = Slot(len(slots), form)
         rest[number] = {key: value for key, value in entry.items() if key not in PART_KEYS}
-        rest[number]["step"] = _step_of(entry, name)
+        rest[number]["step"] = saving.step_count(steps_in(entry, name))
 
-    forms = [slot.form for slot in slots.values()]
+    in_order = list(slots.values())
 
     def read(number: int, part: _engine.StatePart, begin: int, end: int) -> object:
-        source, dtype = sources[number][forms[number].key_of(part)]
-        run = torch.empty(end - begin, dtype=dtype, device="cpu")
-        return tensors.capsule(tensors.read_run(source, begin, run))
+        return in_order[number].run_of(sources[number], part, begin, end)
 
     with storage.engine() as engine:
-        engine.restore([form.for_engine() for form in forms], read)
+        engine.restore([slot.form.for_engine() for slot in in_order], read)
         storage.slots = slots
     return {"state": rest, "param_groups": saved_groups}
 
@@ -133,32 +135,52 @@ def _settings_of(saved_group: Mapping[str, Any]) -> dict[str, Any]:
     return group
 
 
-def _step_of(entry: Mapping[str, Any], name: str) -> torch.Tensor:
+def steps_in(entry: Mapping[str, Any], name: str) -> int:
     try:
         step = float(entry["step"])
     except (KeyError, TypeError, ValueError, RuntimeError):
         step = math.nan
     if not (step.is_integer() and 0 <= step < 2**53):
         raise OptimizerMisuse(f"the state of {name} has no valid `step`. Load a state of AdamW.")
-    return step_count(step)
+    return int(step)
 
 
-def step_count(step: float) -> torch.Tensor:
-    return torch.tensor(step, dtype=torch.float32, device="cpu")
+def at_hand(parts: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """The engine cannot be asked for one tensor while it takes another."""
+    return {
+        key: values.clone() if isinstance(values, StoredTensor) else values
+        for key, values in parts.items()
+    }
 
 
-def _parts_of(
-    entry: Mapping[str, Any], parameter: torch.Tensor, form: Form, name: str
-) -> dict[str, tuple[torch.Tensor, torch.dtype]]:
-    """This rank's values of each part, and the dtype that the engine keeps it in."""
+def parts_of(
+    entry: Mapping[str, Any],
+    parameter: torch.Tensor,
+    form: Form,
+    name: str,
+    fingerprints: object = None,
+) -> dict[str, torch.Tensor]:
+    """This rank's values of each part."""
     parts = {}
     for key, (shape, dtype) in form.parts().items():
         value = entry.get(key)
+        zeros = torch.zeros((), dtype=dtype, device="cpu").expand(shape)
+        if key == FINGERPRINTS:
+            # Without them, the weights at the next step are taken for the right ones.
+            fit = isinstance(fingerprints, torch.Tensor) and fingerprints.shape == shape
+            parts[key] = fingerprints if fit else zeros
+            continue
         if key == "remainder" and getattr(value, "dtype", None) not in REMAINDER_DTYPES:
             # The weights were not bf16, or PyTorch's optimizer has trained them since.
-            parts[key] = torch.zeros((), dtype=dtype, device="cpu").expand(shape), dtype
+            parts[key] = zeros
             continue
-        if ("scales" in entry) != ("scales" in form.parts()):
+        is_int8 = "scales" in form.parts()
+        if is_int8 and "scales" in entry and not CODE_KEYS.keys().isdisjoint(entry):
+            raise OptimizerMisuse(
+                f"{name} has int8 moments, which are `exp_avg_codes`, `exp_avg_sq_codes` and "
+                '`scales`. To set `exp_avg` or `exp_avg_sq`, give `moments="bf16"`.'
+            )
+        if ("scales" in entry) != is_int8:
             wanted = '"int8"' if "scales" in entry else '"fp32"` or `"bf16"'
             raise OptimizerMisuse(
                 f"int8 moments do not convert to or from others. Give `moments={wanted}` to load "
@@ -180,7 +202,7 @@ def _parts_of(
                 f"`{key}` of {name} has the shape {found} on this rank, not {shape}. To load on "
                 "other ranks than saved, go through torch.distributed.checkpoint."
             )
-        parts[key] = values, dtype
+        parts[key] = values
     return parts
 
 

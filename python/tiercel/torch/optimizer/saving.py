@@ -6,20 +6,31 @@ from typing import Any
 import torch
 
 from tiercel import _engine
-from tiercel.torch.optimizer import spill, tensors
+from tiercel.torch.optimizer import other_optimizers, spill, tensors
 from tiercel.torch.optimizer.checks import OptimizerFailure
-from tiercel.torch.optimizer.storage import Storage
+from tiercel.torch.optimizer.storage import FINGERPRINTS, Storage
+from tiercel.torch.optimizer.stored_tensor import StoredTensor
 
 StateDict = dict[str, Any]
 
 OWN_KEY = "tiercel"
+FINGERPRINTS_KEY = "tiercel_fingerprints"
 VERSION = 1
 # The same bits, in a dtype that collectives take. They refuse int16.
 SHARDED_REMAINDER_DTYPE = torch.float16
 
 
 def checksum(tensor: torch.Tensor) -> int:
-    return _engine.tensor_checksum(tensors.capsule(tensors.local(tensor).cpu().contiguous()))
+    values = tensors.local(tensor)
+    if isinstance(values, StoredTensor):
+        values = values.clone()
+    found = _engine.tensor_checksum(tensors.capsule(values.cpu().contiguous()))
+    spill.done_reading(values)
+    return found
+
+
+def step_count(step: float) -> torch.Tensor:
+    return torch.tensor(step, dtype=torch.float32, device="cpu")
 
 
 def shard_name(parameters: list[torch.Tensor]) -> str:
@@ -44,9 +55,11 @@ def add_moments(saved: StateDict, parameters: list[torch.Tensor], storage: Stora
         for number, entry in state.items()
         if "step" in entry and numbered.get(number) in storage.slots
     }
-    checksums = {}
+    checksums, fingerprints = {}, {}
     for number, parts in zip(stepped, _copy_out(list(stepped.values()), storage), strict=True):
-        state[number] |= parts
+        if FINGERPRINTS in parts:
+            fingerprints[number] = parts.pop(FINGERPRINTS)
+        state[number] |= parts | {"step": step_count(float(state[number]["step"]))}
         checksums[number] = {key: checksum(state[number][key]) for key in ("step", *parts)}
     saved["state"] = state
     saved[OWN_KEY] = {
@@ -55,10 +68,12 @@ def add_moments(saved: StateDict, parameters: list[torch.Tensor], storage: Stora
         "parts": part_names(parameters),
         "checksums": (shard_name(parameters), checksums),
     }
+    if fingerprints:
+        saved[FINGERPRINTS_KEY] = fingerprints
 
 
-def _for_state_dict(part: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
-    if not tensors.is_sharded(parameter):
+def _for_state_dict(key: str, part: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
+    if key == FINGERPRINTS or not tensors.is_sharded(parameter):
         return part.as_subclass(spill.SpilledTensor)
     if part.dtype == torch.int16:
         part = part.view(SHARDED_REMAINDER_DTYPE)
@@ -74,14 +89,16 @@ def _copy_out(parameters: list[torch.Tensor], storage: Storage) -> list[dict[str
     copies: list[dict[str, torch.Tensor]] = []
     offsets = {}
     forms = {slot.number: slot.form for slot in slots}
+    other_optimizers.give_them_copies()
     try:
-        file = spill.SpillFile.create(folder, max(capacity, 1))
+        # Not private, since `torch.distributed.checkpoint` loads by writing to a state dict.
+        file = spill.SpillFile.create(folder, max(capacity, 1), private=False)
         for parameter, slot, own in zip(parameters, slots, parts, strict=True):
             copies.append({})
             for key, (shape, dtype) in own.items():
                 offsets[slot.number, key], marked = file.allocate(math.prod(shape) * dtype.itemsize)
                 copy = marked[len(spill.MARK) :].view(dtype).view(shape)
-                copies[-1][key] = _for_state_dict(copy, parameter)
+                copies[-1][key] = _for_state_dict(key, copy, parameter)
 
         def write(number: int, part: _engine.StatePart, offset: int, content: bytes) -> None:
             file.put(offsets[number, forms[number].key_of(part)] + offset, content)

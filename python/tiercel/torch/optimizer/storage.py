@@ -1,6 +1,7 @@
 """The engine's side of one optimizer: its options, its lifetime, and the calls into it."""
 
 import ctypes
+import functools
 import os
 import re
 import shutil
@@ -9,23 +10,29 @@ import tempfile
 import threading
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from tiercel import _engine, values
 from tiercel.errors import RunError, UserError
-from tiercel.torch.optimizer import tensors
+from tiercel.torch.optimizer import spill, tensors
 from tiercel.torch.optimizer.checks import OptimizerFailure, OptimizerMisuse, read_option
+from tiercel.torch.optimizer.host_share import host_ranks
+
+Shapes = Mapping[str, tuple[tuple[int, ...], torch.dtype]]
 
 # PyTorch has yet to allocate gradients and activations.
 DEFAULT_SHARE_OF_FREE_MEMORY = 0.25
 LEAST_DEFAULT_MEMORY_BYTES = 2**20
 # Under the usual keys, PyTorch's optimizer would take int8 codes for moments.
 CODE_KEYS = {"exp_avg": "exp_avg_codes", "exp_avg_sq": "exp_avg_sq_codes"}
+FINGERPRINTS = _engine.StatePart.fingerprints.name
 HELD_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+ENDING_SIGNALS = frozenset((signal.SIGINT, signal.SIGTERM))
 
 
 def default_folder() -> str:
@@ -33,17 +40,6 @@ def default_folder() -> str:
     if "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK):
         return "/var/tmp"
     return tempfile.gettempdir()
-
-
-def host_ranks() -> int:
-    """The processes of this job that share this host's memory and disks."""
-    for name in ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"):
-        if (text := os.environ.get(name, "")).isdecimal():
-            return max(1, int(text))
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return 1
-    hosts = os.environ.get("SLURM_NNODES", "")
-    return -(-torch.distributed.get_world_size() // max(1, int(hosts) if hosts.isdecimal() else 1))
 
 
 @dataclass(frozen=True)
@@ -73,26 +69,48 @@ class Form:
     def key_of(self, part: _engine.StatePart) -> str:
         return CODE_KEYS.get(part.name, part.name) if self.moments == "int8" else part.name
 
-    def parts(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+    def parts(self) -> Shapes:
         """The shape and the dtype of each tensor of the state, by its key in a state dict."""
-        parameter = self.for_engine()
-        # An empty shard must have the keys of the others, for collectives over a state dict.
-        one_value = replace(self, shape=()).for_engine()
-        parts = {}
-        for part in _engine.StatePart:
-            if one_value.entries_of(part):
-                is_scales = part is _engine.StatePart.scales
-                shape = (parameter.entries_of(part),) if is_scales else self.shape
-                parts[self.key_of(part)] = shape, getattr(torch, parameter.dtype_of(part).name)
-        return parts
+        return _parts_of(self)
+
+    def shown_parts(self) -> Shapes:
+        """Those in an entry of the state. Fingerprints tell of the weights, and have no shards."""
+        return {key: part for key, part in self.parts().items() if key != FINGERPRINTS}
 
 
-@dataclass(frozen=True)
+@functools.cache
+def _parts_of(form: Form) -> Shapes:
+    parameter = form.for_engine()
+    # An empty shard must have the keys of the others, for collectives over a state dict.
+    one_value = replace(form, shape=()).for_engine()
+    parts = {}
+    for part in _engine.StatePart:
+        if entries_for_one := one_value.entries_of(part):
+            shape = form.shape if entries_for_one == 1 else (parameter.entries_of(part),)
+            parts[form.key_of(part)] = shape, getattr(torch, parameter.dtype_of(part).name)
+    return parts
+
+
+@dataclass(frozen=True, eq=False)
 class Slot:
-    """A parameter's place in the engine."""
+    """A parameter's place in the engine, from the start of a state until that is replaced."""
 
     number: int
     form: Form
+    assignments: Counter[str] = field(default_factory=Counter)
+    """How often each of its tensors was replaced in `optimizer.state`."""
+
+    def run_of(
+        self, sources: Mapping[str, torch.Tensor], part: _engine.StatePart, begin: int, end: int
+    ) -> object:
+        """Some values of a part for the engine, or None if `sources` lacks it."""
+        key = self.form.key_of(part)
+        if (source := sources.get(key)) is None:
+            return None
+        run = torch.empty(end - begin, dtype=self.form.parts()[key][1], device="cpu")
+        tensors.read_run(source, begin, run)
+        spill.done_reading(source.view(-1)[begin:end] if source.is_contiguous() else source)
+        return tensors.capsule(run)
 
 
 class Storage:
@@ -101,6 +119,7 @@ class Storage:
         self.moments = read_option("moments", values.one_of("fp32", "bf16", "int8"), moments)
         self.slots: dict[torch.Tensor, Slot] = {}
         paths = [] if offload is None else read_option("offload", values.places, offload)
+        self.paths = paths
         ranks = host_ranks()
         if memory is None:
             share = DEFAULT_SHARE_OF_FREE_MEMORY * _engine.available_memory_bytes() / ranks
@@ -112,7 +131,7 @@ class Storage:
         with _errors_in_python_terms():
             self._folders = [name for name in map(_engine.offload_folder, paths) if name]
             self._held = [_engine.OffloadedAdamW(memory_bytes, paths or [default_folder()], ranks)]
-        weakref.finalize(self, _close, self._held, self._process)  # At exit too.
+        weakref.finalize(self, _close, self._held, self._process, self._lock)  # At exit too.
         if paths:
             with self.engine() as engine:
                 engine.open_store()
@@ -123,6 +142,33 @@ class Storage:
         folders = [folder for folder in self._folders if os.path.isdir(folder)]
         return max(folders, key=lambda name: shutil.disk_usage(name).free, default=default_folder())
 
+    def make_slots(self, forms: Mapping[torch.Tensor, Form]) -> None:
+        """For states that begin. A parameter keeps its place in the engine if that still fits."""
+        slots = self.slots
+        numbers = {p: slots[p].number for p in forms if p in slots and slots[p].form == forms[p]}
+        if new := [parameter for parameter in forms if parameter not in numbers]:
+            with self.engine() as engine:
+                first = engine.add([forms[parameter].for_engine() for parameter in new])
+            numbers |= {parameter: first + index for index, parameter in enumerate(new)}
+        slots |= {parameter: Slot(numbers[parameter], form) for parameter, form in forms.items()}
+
+    def read(self, slot: Slot, key: str) -> torch.Tensor:
+        shape, dtype = slot.form.parts()[key]
+        whole = torch.empty(shape, dtype=dtype, device="cpu")
+
+        def take(_: int, part: _engine.StatePart, offset: int, content: bytes) -> None:
+            if slot.form.key_of(part) == key:
+                ctypes.memmove(whole.data_ptr() + offset, content, len(content))
+
+        with self.engine() as engine:
+            engine.inspect([slot.number], take)
+        return whole
+
+    def write(self, slot: Slot, sources: Mapping[str, torch.Tensor]) -> None:
+        """Parts that are not among the `sources` stay as they are."""
+        with self.engine() as engine:
+            engine.modify([slot.number], lambda _, *run: slot.run_of(sources, *run))
+
     @contextmanager
     def engine(self) -> Iterator[_engine.OffloadedAdamW]:
         if os.getpid() != self._process or not self._held:
@@ -132,23 +178,47 @@ class Storage:
             )
         engine = self._held[0]
         try:
-            with _signals_held(), self._lock, _errors_in_python_terms():
-                yield engine
+            with _signals_held() as arrived, self._lock, _errors_in_python_terms():
+                # A call may lie within another, which knows of the signals that came before.
+                outer = engine.on_pause
+                engine.on_pause = functools.partial(_while_paused, engine, arrived, outer)
+                try:
+                    yield engine
+                finally:
+                    engine.on_pause = outer
         finally:
-            for message in engine.take_warnings():
-                warnings.warn(_in_python_terms(message), RuntimeWarning, stacklevel=3)
+            _pass_on_warnings(engine)
 
 
-def _close(held: list[_engine.OffloadedAdamW], owner: int) -> None:
-    if os.getpid() == owner:
-        held.clear()
-    else:
+def _while_paused(
+    engine: _engine.OffloadedAdamW, arrived: list[int], outer: Callable[[], None] | None
+) -> None:
+    """The store waits up to an hour for a path, and the user has to know, and to have a way out."""
+    _pass_on_warnings(engine)
+    if not ENDING_SIGNALS.isdisjoint(arrived):
+        raise OptimizerFailure("a signal ended the wait for the `offload` paths.")
+    if outer is not None:
+        outer()
+
+
+def _pass_on_warnings(engine: _engine.OffloadedAdamW) -> None:
+    for message in engine.take_warnings():
+        warnings.warn(_in_python_terms(message), RuntimeWarning, stacklevel=4)
+
+
+def _close(held: list[_engine.OffloadedAdamW], owner: int, lock: "threading.RLock") -> None:
+    if os.getpid() != owner:
         # A forked child has none of the store's threads, and the scratch is its parent's.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(held[0]))
+    elif lock.acquire(blocking=False):  # At exit, a daemon thread may be in a step.
+        engine = held.pop()
+        engine.close()
+        _pass_on_warnings(engine)  # They name the objects that are left in S3.
 
 
 def _in_python_terms(message: str) -> str:
     """The engine names options as the command line does."""
+    message = message.replace("--storage-timeout", "the limit")
     return re.sub(r"(?<!\S)--(memory|offload)\b", r"`\1`", message)
 
 
@@ -165,7 +235,7 @@ def _errors_in_python_terms() -> Iterator[None]:
 
 
 @contextmanager
-def _signals_held() -> Iterator[None]:
+def _signals_held() -> Iterator[list[int]]:
     """Puts Python's handlers off, so that Ctrl-C or one that saves never meets half a step."""
     arrived: list[int] = []
     try:
@@ -175,7 +245,7 @@ def _signals_held() -> Iterator[None]:
                     if callable(signal.getsignal(number)):
                         before = signal.signal(number, lambda given, _: arrived.append(given))
                         restore.callback(signal.signal, number, before)
-            yield
+            yield arrived
     finally:
         for arrival in dict.fromkeys(arrived):
             signal.raise_signal(arrival)

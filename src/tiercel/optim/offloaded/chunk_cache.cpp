@@ -4,7 +4,20 @@
 #include <numeric>
 #include <utility>
 
+#include "tiercel/core/interruption.h"
+
 namespace tiercel {
+namespace {
+
+/// The store may wait for an hour for a path that is away.
+void await_transfer(std::future<void>& transfer) {
+  while (transfer.wait_for(std::chrono::milliseconds(100)) != std::future_status::ready) {
+    check_interruption();
+  }
+  transfer.get();
+}
+
+}  // namespace
 
 ChunkCache::ChunkCache(int64_t most_frames, int64_t frame_bytes, OpenStore open)
     : most_frames_(most_frames), frame_bytes_(frame_bytes), open_(std::move(open)) {
@@ -78,7 +91,7 @@ void ChunkCache::sweep(std::vector<ChunkId> chunks, Access access, const Visit& 
     while (!ahead.empty()) {
       Frame& frame = *ahead.front();
       ahead.pop_front();
-      if (frame.ready.valid()) frame.ready.get();
+      if (frame.ready.valid()) await_transfer(frame.ready);
       frame.dirty = frame.dirty || access == Access::modify;
       visit(*frame.chunk, frame.memory.data());
       reuse(frame);

@@ -30,6 +30,9 @@ class ChunkCache {
 
   /// Opened on first use, which chunks that all fit in the frames never make.
   ChunkStore& store();
+  void close_store() { store_.reset(); }
+  /// Whether transfers wait for a path that is full or away.
+  bool is_paused() const { return store_ && store_->is_paused(); }
   /// Nothing until the store is open.
   std::vector<PathStatus> paths() const;
 
@@ -39,8 +42,8 @@ class ChunkCache {
   /// Drops every chunk's content.
   void forget();
 
-  /// Visits each of the ascending `chunks` once. If a transfer or a visit throws, the sweep ends
-  /// there, and no chunk has lost its content.
+  /// Visits each of the ascending `chunks` once. If a transfer, a visit or `check_interruption`
+  /// throws, the sweep ends there, and no chunk has lost its content.
   void sweep(std::vector<ChunkId> chunks, Access access, const Visit& visit);
 
  private:

@@ -5,7 +5,9 @@
 #include <numeric>
 #include <utility>
 
+#include "tiercel/backend/cpu/cpu_backend.h"
 #include "tiercel/core/units.h"
+#include "tiercel/optim/offloaded/fingerprints.h"
 
 namespace tiercel {
 namespace {
@@ -69,31 +71,40 @@ int64_t OffloadedAdamW::add(std::span<const OutsideParameter> parameters) {
   return first;
 }
 
-void OffloadedAdamW::step(std::span<const ParameterStep> entries, Backend& backend,
-                          Stager& stager) {
+void OffloadedAdamW::step(std::span<const ParameterStep> entries, int threads, Stager& stager) {
   require_whole();
   std::vector<int64_t> parameters;
-  for (const auto& [index, update] : entries) {
+  for (const auto& [index, starts_afresh, update] : entries) {
     const int64_t size = layout_.parameters().at(index).size;
     TIERCEL_ASSERT(update.step >= 1);
     TIERCEL_ASSERT(!update.weights ||
                    (update.weights.size() == size && update.gradient.size() == size));
     parameters.push_back(index);
   }
+  if (threads != threads_) backend_ = make_cpu_backend({.threads = threads});
+  threads_ = threads;
+  const cpu::Workers workers(threads);
   const auto apply = [&](int64_t entry, const Segment& segment, std::byte* chunk) {
     const AdamWUpdate& whole = entries[entry].update;
+    const auto update_run = [&](Range values, const Stager::Run& run) {
+      const AdamWUpdate update = update_of(layout_, chunk, segment, values, whole, run);
+      const Tensor fingerprints = layout_.view(chunk, segment, StatePart::fingerprints, values);
+      if (fingerprints)
+        clear_stale_remainders(workers, run.weights, fingerprints, update.remainder);
+      backend_->adamw(update);
+      if (fingerprints) take_fingerprints(workers, run.weights, fingerprints);
+    };
     const Range all = segment.values;
-    if (whole.step == 1) {
+    if (entries[entry].starts_afresh) {
       std::memset(chunk + segment.offset_bytes, 0,
                   layout_.parameters()[segment.parameter].state_bytes(all.size()));
     }
     if (whole.weights) {
-      const Stager::Run run{whole.weights.slice_cols(all), whole.gradient.slice_cols(all)};
-      return backend.adamw(update_of(layout_, chunk, segment, all, whole, run));
+      return update_run(all, {whole.weights.slice_cols(all), whole.gradient.slice_cols(all)});
     }
     for (int64_t begin = all.begin; begin < all.end; begin += staging_values()) {
       const Range values = all.intersect({begin, begin + staging_values()});
-      backend.adamw(update_of(layout_, chunk, segment, values, whole, stager.fetch(entry, values)));
+      update_run(values, stager.fetch(entry, values));
       stager.put_back(entry, values);
     }
   };
@@ -103,6 +114,11 @@ void OffloadedAdamW::step(std::span<const ParameterStep> entries, Backend& backe
 void OffloadedAdamW::inspect(std::span<const int64_t> parameters, const PartVisit& visit) {
   require_whole();
   sweep_parts(parameters, ChunkCache::Access::read, visit);
+}
+
+void OffloadedAdamW::modify(std::span<const int64_t> parameters, const PartVisit& edit) {
+  require_whole();
+  change_state("write", [&] { sweep_parts(parameters, ChunkCache::Access::modify, edit); });
 }
 
 void OffloadedAdamW::restore(std::span<const OutsideParameter> parameters, const PartVisit& fill) {

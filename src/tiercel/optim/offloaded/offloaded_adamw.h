@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -14,9 +15,10 @@
 namespace tiercel {
 
 /// One parameter's part in a step. Of `update`'s tensors it gives the whole `weights` and
-/// `gradient`, or neither if they are staged. Step 1 starts from zero moments.
+/// `gradient`, or neither if they are staged.
 struct ParameterStep {
   int64_t parameter = 0;
+  bool starts_afresh = false;  ///< From a state of zeros, whatever was stored.
   AdamWUpdate update;
 };
 
@@ -39,8 +41,8 @@ class Stager {
 /// and the bits that make fp32 master weights of bf16 ones, are kept here within a budget of
 /// memory, and otherwise in a chunk store. No budget and no paths change a result.
 ///
-/// One thread calls it at a time. A call that throws a UserError has changed nothing. If `step` or
-/// `restore` fails part of the way, all calls but `restore` throw from then on.
+/// One thread calls it at a time. A call that throws a UserError has changed nothing. If a call
+/// that changes the state fails part of the way, all calls but `restore` throw from then on.
 class OffloadedAdamW {
  public:
   /// Gets or gives the `entries` of one part of a parameter's state.
@@ -53,6 +55,9 @@ class OffloadedAdamW {
   /// Opens the store before it is needed, so that a bad path shows at once, and measures the
   /// paths if there are several.
   void open_store();
+  /// For the warnings that it gives then. No call may follow.
+  void close_store() { cache_.close_store(); }
+  bool is_paused() const { return cache_.is_paused(); }
   std::vector<PathStatus> paths() const { return cache_.paths(); }
   /// The most values in a staged run.
   int64_t staging_values() const;
@@ -60,10 +65,12 @@ class OffloadedAdamW {
   /// Parameters are numbered in the order that they come in. Returns the first of these.
   int64_t add(std::span<const OutsideParameter> parameters);
   /// Updates the parameters that have an entry. None has two.
-  void step(std::span<const ParameterStep> entries, Backend& backend, Stager& stager);
+  void step(std::span<const ParameterStep> entries, int threads, Stager& stager);
 
   /// Shows all the state of these parameters, in any order.
   void inspect(std::span<const int64_t> parameters, const PartVisit& visit);
+  /// Likewise, and `edit` may change it.
+  void modify(std::span<const int64_t> parameters, const PartVisit& edit);
   /// Replaces all parameters, and has `fill` write their state, in any order.
   void restore(std::span<const OutsideParameter> parameters, const PartVisit& fill);
 
@@ -83,6 +90,8 @@ class OffloadedAdamW {
   int64_t chunk_bytes_;
   StateLayout layout_;
   ChunkCache cache_;
+  int threads_ = 0;
+  std::unique_ptr<Backend> backend_;
   std::optional<std::string> unfinished_;  ///< What failed part of the way.
 };
 

@@ -12,10 +12,11 @@
 namespace tiercel {
 
 /// The arrays that AdamW keeps for a parameter. Wider types come first, which keeps all aligned.
-enum class StatePart : uint8_t { scales, first_moment, second_moment, remainder };
+enum class StatePart : uint8_t { scales, first_moment, second_moment, remainder, fingerprints };
 
 inline constexpr std::array kStateParts{StatePart::scales, StatePart::first_moment,
-                                        StatePart::second_moment, StatePart::remainder};
+                                        StatePart::second_moment, StatePart::remainder,
+                                        StatePart::fingerprints};
 
 /// A parameter whose weights and gradient someone else holds.
 struct OutsideParameter {
