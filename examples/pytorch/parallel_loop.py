@@ -21,7 +21,7 @@ for step in range(8):
     loss = model(ids, labels=ids).loss
     loss = model.parallel.mean(loss, targets=ids[:, 1:].numel())  # new
     loss.backward()
-    norm = model.parallel.clip_grad_norm_(1.0)  # new, in place of PyTorch's
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     optimizer.zero_grad()
     print(f"step {step + 1}: loss {loss.item():.3f}, gradient norm {norm:.3f}")

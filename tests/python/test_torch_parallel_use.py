@@ -18,19 +18,21 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from parallel_models import TOKENS, Oddities, make_batch, make_model, recompute_layers
+from parallel_models import (
+    EVEN,
+    TOKENS,
+    Oddities,
+    causal_model,
+    make_batch,
+    make_model,
+    recompute_layers,
+)
 from tiercel import RunError, UserError
 from tiercel.torch import AdamW, parallelize
 from tiercel.torch.parallel.grid import Axis
-from torch_ranks import run_ranks
+from torch_ranks import from_all, run_ranks
 
 ON_X, ON_Y, ON_Z, ON_D = (2, 1, 1, 1), (1, 2, 1, 1), (1, 1, 2, 1), (1, 1, 1, 2)
-
-
-def from_both(value):
-    values = [None, None]
-    dist.all_gather_object(values, value)
-    return values
 
 
 def events_of(action):
@@ -89,8 +91,9 @@ def collectives_travel_under_products(_folder):
 def a_rank_holds_its_part_and_ties_stay(_folder):
     model = parallelize(make_model("gpt2"), ON_Z)
     assert model.lm_head.weight is model.transformer.wte.weight
-    assert from_both(model.lm_head.weight.shape) == [(27, 15), (26, 15)]
-    assert model.lm_head.weight.untyped_storage().nbytes() == model.lm_head.weight.nbytes
+    part = model.lm_head.weight.part
+    assert from_all(part.shape) == [(27, 15), (26, 15)]
+    assert part.untyped_storage().nbytes() == part.nbytes
     assert isinstance(model.lm_head, nn.Linear)
 
 
@@ -98,7 +101,7 @@ def the_first_rank_warns_of_whole_layers(_folder):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         parallelize(Oddities(), ON_Y, exclude=["unused"])
-    assert from_both(len(caught)) == [3, 0]
+    assert from_all(len(caught)) == [1, 0]
 
 
 def three_and_500_targets_give_the_mean_over_503(_folder):
@@ -125,7 +128,7 @@ def copies_stay_equal_under_stochastic_rounding(folder):
     for step in range(3):
         model(**make_batch(step)).loss.backward()
         optimizer.step()
-    torch.testing.assert_close(*from_both(model.state_dict()), rtol=0, atol=0)
+    torch.testing.assert_close(*from_all(model.state_dict()), rtol=0, atol=0)
 
 
 def a_parameter_that_is_added_later_is_refused(_folder):
@@ -141,7 +144,7 @@ def the_optimizer_refuses_the_state_of_another_part(_folder):
         optimizer = AdamW(model.parameters())
         model(torch.ones(4)).sum().backward()
         optimizer.step()
-        first_ranks, _ = from_both(optimizer.state_dict())
+        first_ranks, _ = from_all(optimizer.state_dict())
         with pytest.raises(UserError, match="holds part") if is_refused else nullcontext():
             optimizer.load_state_dict(first_ranks)
 
@@ -167,7 +170,7 @@ def dropout_agrees_within_a_share(_folder):
         runs.append([loss, *(parameter.grad for parameter in model.parameters())])
     torch.testing.assert_close(runs[1:], [runs[0]] * 2)
     again = model(**make_batch(0)).loss.item()
-    assert from_both((loss.item(), again)) == [(loss.item(), again)] * 2
+    assert from_all((loss.item(), again)) == [(loss.item(), again)] * 2
     assert again != loss.item()
 
 
@@ -205,7 +208,7 @@ def dropout_differs_where_ranks_hold_different_values(_folder):
         kept = []
         model[1].register_forward_hook(lambda _, __, y, kept=kept: kept.append((y != 0).tolist()))
         model(torch.ones(1 + model.parallel.share_index, 2))
-        first, second = from_both((kept[0][0], torch.rand(()).item()))
+        first, second = from_all((kept[0][0], torch.rand(()).item()))
         assert first[0] != second[0]
         assert first[1] == second[1], "the user's generators, which may shuffle, stay in step"
     state = torch.get_rng_state()
@@ -224,8 +227,91 @@ def a_saved_model_loads_anywhere_and_generates(folder):
     loaded = transformers.LlamaForCausalLM.from_pretrained(folder)
     assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
     torch.testing.assert_close(loaded.state_dict(), whole.state_dict(), rtol=0, atol=0)
-    with pytest.raises(RuntimeError, match=r"lm_head.weight: .* is not the whole \(53, 27\)"):
-        model.load_state_dict(whole.state_dict() | {"lm_head.weight": model.lm_head.weight})
+    with pytest.raises(RuntimeError, match=r"size mismatch for lm_head.weight"):
+        model.load_state_dict(whole.state_dict() | {"lm_head.weight": torch.ones(27, 27)})
+
+
+def ranks_on_x_sample_as_the_first_would_alone(_folder):
+    prompt = make_batch(0, rows=1)["input_ids"]
+    settings = {"max_new_tokens": 6, "do_sample": True, "use_cache": True, "output_logits": True}
+    for name in ("llama", "lora"):
+        whole, model = make_model(name).eval(), parallelize(make_model(name), ON_X).eval()
+        results = []
+        for each, seed in ((whole, 0), (model, dist.get_rank())):
+            torch.manual_seed(seed)
+            output = each.generate(prompt, **settings, return_dict_in_generate=True)
+            results.append((output.sequences, output.logits))
+        torch.testing.assert_close(*results)
+    assert len(set(from_all(torch.rand(()).item()))) == 2, "each keeps its own generator"
+    for inputs in (
+        {"input_ids": torch.tensor([[5 + dist.get_rank()]])},
+        {"inputs_embeds": torch.full((1, 1, 16), 1.0 + dist.get_rank())},
+    ):
+        with pytest.raises(UserError, match="were given different inputs"):
+            model(**inputs)
+
+
+def a_share_on_z_may_end_its_text_early(_folder):
+    whole, model = make_model("llama").eval(), parallelize(make_model("llama"), ON_Z).eval()
+    prompts = make_batch(1, rows=2)["input_ids"]
+    end = whole.generate(prompts[:1], max_new_tokens=1)[0, -1].item()
+    for beams in (2, 1):
+        settings = {"max_new_tokens": 5, "eos_token_id": end, "use_cache": True, "num_beams": beams}
+        own = model.parallel.share(prompts)
+        found = model.generate(own, **settings)
+        assert torch.equal(found, whole.generate(own, **settings))
+    assert from_all(found.shape[1] - prompts.shape[1]) == [1, 5]
+    # A loop of the user's own cannot be kept going.
+    with pytest.raises(RunError, match=r"(?=.*a forward pass)(?=.*generate)"):
+        model(own) if dist.get_rank() else model.generate(own, **settings)
+
+
+class Mixture(nn.Module):
+    """A row's first value selects its expert. They differ in size, as the exchanges then do."""
+
+    def __init__(self, name):
+        super().__init__()
+        torch.manual_seed(0)
+        self.name, self.head = name, nn.Linear(3, 3)
+        sizes = [nn.Sequential(nn.Linear(3, size), nn.Linear(size, 3)) for size in (2, 9, 5)]
+        self.add_module(name, nn.ModuleList(sizes))
+
+    def forward(self, x):
+        return self.head(torch.stack([getattr(self, self.name)[int(row[0])](row) for row in x]))
+
+
+def experts_that_the_data_selects_train_or_raise(_folder):
+    rows = torch.tensor([[0.0, 1, 2], [0, 3, 1], [1, 2, 2], [2, 0, 1]])
+    for grid, whole_layers in [(ON_Z, 6), (ON_X, 0)]:
+        whole, model = Mixture("experts"), parallelize(Mixture("experts"), grid)
+        assert len(model.parallel.left_alone) == whole_layers
+        for each, own in ((whole, rows), (model, model.parallel.share(rows))):
+            each(own).square().mean().backward()
+            torch.optim.SGD(each.parameters(), lr=1).step()
+        torch.testing.assert_close(model.state_dict(), whole.state_dict())
+    model = parallelize(Mixture("branches"), ON_Z)
+    with pytest.raises(RunError, match=r"to use branches.[01].0.weight, and another.*`exclude`"):
+        model(model.parallel.share(rows))
+
+
+def what_stays_whole_of_a_mixture_is_told(_folder):
+    sizes = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    model = causal_model(transformers.Qwen3MoeForCausalLM, **EVEN, **sizes)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        parallel = parallelize(model, ON_Z).parallel
+    mixture = "model.layers.0.mlp"
+    assert {*parallel.left_alone} == {"model.embed_tokens", f"{mixture}.experts", f"{mixture}.gate"}
+    split, experts = 16 * (16 + 8 + 8 + 16 + TOKENS), 8 * 3 * 32 * 16
+    total = sum(tensor.numel() for tensor in model.state_dict().values())
+    assert parallel.split_fraction == split / total
+    replicated = parallelize(nn.Sequential(nn.Linear(2, 2)), ON_D).parallel
+    assert replicated.left_alone == {"0": "the grid splits only the batch"}
+    if dist.get_rank() == 0:
+        (message,) = (str(each.message) for each in caught)
+        assert f"splits {split / total:.1%}" in message
+        assert f"{mixture}.experts ({experts / total:.1%})" in message
+        assert all(name in message for name in parallel.left_alone)
 
 
 def mistakes_raise_on_all_ranks(_folder):
@@ -250,18 +336,18 @@ def mistakes_raise_on_all_ranks(_folder):
     experts = parallelize(nn.ModuleList([nn.Linear(2, 2), nn.Linear(2, 2)]), ON_Z)
     with pytest.raises(UserError, match="cuts a batch 2 ways, but this one has 1 rows"):
         experts.parallel.share(torch.ones(1, 2))
-    with pytest.raises(RunError, match="have called different layers"):
+    with pytest.raises(RunError, match=r"to use [01].weight, and another to use [01].weight"):
         experts[rank](torch.ones(2)).sum().backward()
 
     layer = parallelize(nn.Linear(2, 2), ON_X)
     layer.bias.data += rank
-    with pytest.warns(match="copies of a parameter differ"):
+    with pytest.raises(RunError, match="copies of a parameter differ"):
         layer(torch.ones(2)).sum().backward()
 
 
 def the_planner_minds_the_batch(_folder):
     model = parallelize(make_model("llama"), batch_size=1, seq_len=16)
-    assert from_both(model.parallel.grid) in ([ON_X] * 2, [ON_Y] * 2)
+    assert from_all(model.parallel.grid) in ([ON_X] * 2, [ON_Y] * 2)
 
 
 def the_example_learns(folder):
@@ -295,6 +381,10 @@ CHECKS = [
     training_goes_on_after_inference_mode_and_a_failed_backward,
     dropout_differs_where_ranks_hold_different_values,
     a_saved_model_loads_anywhere_and_generates,
+    ranks_on_x_sample_as_the_first_would_alone,
+    a_share_on_z_may_end_its_text_early,
+    experts_that_the_data_selects_train_or_raise,
+    what_stays_whole_of_a_mixture_is_told,
     mistakes_raise_on_all_ranks,
     the_planner_minds_the_batch,
     the_example_learns,
@@ -323,6 +413,11 @@ def test_layers_that_stay_whole_are_listed_with_the_reason():
         "normed": "its weight is computed, quantized or otherwise not a plain parameter",
         **dict.fromkeys(["gated.gate", "gated.up", "gated.down"], "it is excluded"),
         **dict.fromkeys(["twice", "frozen"], "its weight shares memory with another parameter"),
+        "attention": "only linear layers are split, and not a MultiheadAttention",
+        "normed.parametrizations.weight": (
+            "only linear layers are split, and not a ParametrizationList"
+        ),
+        "table": "it rescales its rows",
         "head": "its weight is tied to table, which stays whole",
     }
 

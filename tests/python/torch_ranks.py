@@ -40,6 +40,12 @@ def run_ranks(count, function, *arguments):
         return [torch.load(folder / f"{rank}.pt", weights_only=False) for rank in range(count)]
 
 
+def from_all(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
 def _wait_for_end_or_failure(ranks):
     deadline = time.monotonic() + LIMIT.total_seconds()
     while running := [rank.sentinel for rank in ranks if rank.exitcode is None]:

@@ -1,19 +1,23 @@
 """Gradients become their mean over the batch's shares, by the end of each backward pass."""
 
-import math
-import warnings
+import functools
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
 
-from tiercel.errors import UserError
+from tiercel.errors import RunError, UserError
 from tiercel.torch.parallel.grid import Arrival, Axis, Grid, buckets_of, flattened, unflattened
+from tiercel.torch.parallel.placement import Placement
 from tiercel.torch.parallel.shards import Gatherer, Shard
+from tiercel.torch.parallel.split import copy_of
+from tiercel.torch.parallel.split_tensor import SplitTensor
 
 # Each holds the gradient of a whole block.
 MOST_SCATTERS = 8
+# Of each parameter, to compare the ranks' copies.
+SAMPLED_VALUES = 256
 
 
 @contextmanager
@@ -28,13 +32,10 @@ def thawed(parameter: torch.nn.Parameter) -> Iterator[None]:
 class Gradients:
     """Averaging leaves alone what is averaged already, so passes may accumulate in `.grad`."""
 
-    def __init__(
-        self, model: torch.nn.Module, grid: Grid, shards: Iterable[Shard], gatherer: Gatherer
-    ) -> None:
+    def __init__(self, model: torch.nn.Module, grid: Grid, gatherer: Gatherer) -> None:
         self.postponed = False
         self._model = model
         self._grid = grid
-        self._split = {shard.parameter for shard in shards}
         self._gatherer = gatherer
         self._scatters: deque[tuple[torch.nn.Parameter, Arrival]] = deque()
         self._awaits_end = False
@@ -45,6 +46,8 @@ class Gradients:
             if parameter.is_floating_point() or parameter.is_complex():
                 with thawed(parameter):
                     parameter.register_post_accumulate_grad_hook(lambda _: self._note_change())
+                    if isinstance(parameter, SplitTensor):
+                        parameter.register_hook(functools.partial(_split, parameter.placement))
 
     def refuse_added_parameters(self) -> None:
         """They have no hook, and every rank has drawn their values by itself."""
@@ -52,11 +55,19 @@ class Gradients:
             if parameter.requires_grad and parameter not in self._known:
                 raise UserError(
                     f"{name} is new or has been replaced since parallelize, so each rank would "
-                    "train its own. Add adapters, and resize or replace layers, before that call."
+                    "train its own. Add adapters, and resize or replace layers, before that call, "
+                    "and do not add FSDP."
                 )
 
     def scatter(self, shard: Shard, of_block: torch.Tensor) -> None:
         """The sum on Z travels while the backward pass goes on."""
+        parameter = shard.parameter
+        if len(parameter._backward_hooks) > 1 or len(parameter._post_accumulate_grad_hooks) > 1:
+            raise UserError(
+                f"{shard.placement.weight} has a gradient hook, but on Z its gradient arrives only "
+                "at the end of the backward pass. Do that work after backward(), or move ranks "
+                "from Z to X, Y or D."
+            )
         self._note_change()
         wide = torch.promote_types(shard.parameter.dtype, torch.float32)
         arrival = shard.slices.start_sum_of_own_rows(of_block.to(wide))
@@ -66,6 +77,7 @@ class Gradients:
 
     def await_end_of_backward(self) -> None:
         if not self._awaits_end:
+            self._grid.meeting.hold("run a backward pass")
             self._awaits_end = True
             torch.autograd.Variable._execution_engine.queue_callback(self._end_backward)
 
@@ -79,29 +91,29 @@ class Gradients:
         if self._averaged:
             return
         self._averaged = True
-        self._gatherer.check_order()
-        used = self._used_on_any_rank()
-        for parameter in used:
+        self._grid.meeting.hold("average gradients")
+        parts, wholes = [], []
+        for parameter in self._used_on_any_rank():
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-        _average([each.grad for each in used if each in self._split], self._grid.d)
+            if isinstance(parameter, SplitTensor):
+                parts.append(_part_of_gradient(parameter))
+            else:
+                wholes.append(parameter.grad)
+        _average(parts, self._grid.d)
         # Over X and Y too: they hold parts of some, and kernels need not give them the same bits.
-        _average([each.grad for each in used if each not in self._split], self._grid.world)
+        _average(wholes, self._grid.world)
 
-    @torch.no_grad()
     def clip(self, max_norm: float) -> torch.Tensor:
-        """One rank counts each value in the norm."""
+        """PyTorch's function would round the norm of bf16 gradients to bf16."""
         self.average()
-        grid = self._grid
-        norms = [
-            torch.linalg.vector_norm(each.grad, dtype=torch.promote_types(each.dtype, torch.float))
-            for each in self._model.parameters()
-            if each.grad is not None and (grid.d if each in self._split else grid.world).index == 0
-        ]
-        squares = float(sum(norm.double().square() for norm in norms))
-        norm = torch.tensor(math.sqrt(grid.world.totals([squares])[0]))
-        torch.nn.utils.clip_grads_with_norm_(self._model.parameters(), max_norm, norm)
-        return norm
+        parameters = [each for each in self._model.parameters() if each.grad is not None]
+        norm = torch.zeros(())
+        if gradients := [each.grad for each in parameters]:
+            wide = functools.reduce(torch.promote_types, (g.dtype for g in gradients), torch.float)
+            norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients, 2, wide)))
+        torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
+        return norm.cpu()
 
     def _note_change(self) -> None:
         self._changed = True
@@ -111,9 +123,9 @@ class Gradients:
         parameter, arrival = self._scatters.popleft()
         mean = arrival() / self._grid.z.size
         if parameter.grad is None:
-            parameter.grad = mean.to(parameter.dtype)
+            parameter.grad = parameter.like(mean.to(parameter.dtype))
         else:
-            parameter.grad += mean
+            _part_of_gradient(parameter).add_(mean)
 
     @torch.no_grad()
     def _end_backward(self) -> None:
@@ -127,20 +139,52 @@ class Gradients:
                 self.average()
 
     def _used_on_any_rank(self) -> list[torch.nn.Parameter]:
-        """The same exchange tells whether one of the replicated parameters has drifted."""
+        """The same exchange tells whether the copies of a parameter have drifted apart."""
         trained = [each for each in self._model.parameters() if each.requires_grad]
-        sample = min((p for p in trained if p not in self._split), key=torch.numel, default=None)
-        checksum = 0.0 if sample is None else float(sample.abs().double().sum().nan_to_num())
-        most, negated_least, *used = self._grid.world.highest(
-            [checksum, -checksum, *(each.grad is not None for each in trained)]
+        of_parts = _checksum(each.part for each in trained if isinstance(each, SplitTensor))
+        of_wholes = _checksum(each for each in trained if not isinstance(each, SplitTensor))
+        parts_differ = not self._grid.d.agrees_on(of_parts)
+        most, negated_least, parts_differ, *used = self._grid.world.highest(
+            [of_wholes, -of_wholes, parts_differ, *(each.grad is not None for each in trained)]
         )
-        if most != -negated_least:
-            warnings.warn(
+        if most != -negated_least or parts_differ:
+            raise RunError(
                 "The ranks' copies of a parameter differ. Give all ranks the same optimizer and "
-                "schedule, and clip with model.parallel.clip_grad_norm_, not with PyTorch's.",
-                stacklevel=1,
+                "schedule, seed them alike before drawing new weights, and run the last backward "
+                "pass of a step outside no_sync."
             )
         return [each for each, is_used in zip(trained, used, strict=True) if is_used]
+
+
+def _split(placement: Placement, gradient: torch.Tensor | None) -> torch.Tensor | None:
+    """A loss that reads a weight outside its layer yields a whole gradient, of the rank's share."""
+    if isinstance(gradient, SplitTensor):
+        if gradient.is_matrix and gradient.placement == placement:
+            return None
+        gradient = gradient.whole()
+    if gradient is None:
+        return None
+    block, z = copy_of(placement.block_of(gradient)), placement.slices.axis
+    if z.size > 1:
+        placement.live_grid().meeting.hold(f"sum the gradient of {placement.weight}")
+        block = placement.slices.start_sum_of_own_rows(block)() / z.size
+    return SplitTensor(block, placement)
+
+
+def _part_of_gradient(parameter: SplitTensor) -> torch.Tensor:
+    """The user may have assigned a plain one."""
+    if not (isinstance(parameter.grad, SplitTensor) and parameter.grad.is_matrix):
+        parameter.grad = parameter.placed_alike(parameter.grad)
+    return parameter.grad.part
+
+
+def _checksum(tensors: Iterable[torch.Tensor]) -> float:
+    """Exact, so that the order of its additions does not matter."""
+    samples = [each.reshape(-1)[:: 1 + each.numel() // SAMPLED_VALUES] for each in tensors]
+    if not samples:
+        return 0.0
+    values = torch.cat([each.to(samples[0].device) for each in samples])
+    return float(values.abs().float().nan_to_num().view(torch.int32).sum() % 2**50)
 
 
 def _average(gradients: list[torch.Tensor], axis: Axis) -> None:

@@ -3,14 +3,15 @@
 import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import NoReturn
+from dataclasses import dataclass, field, replace
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 
 from tiercel import _engine
 from tiercel.errors import UserError
+from tiercel.torch.parallel.meeting import Meeting
 
 GridShape = tuple[int, int, int, int]
 # Waits for a collective that is under way, and returns its result.
@@ -23,8 +24,19 @@ _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_t
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 # Groups hold sockets or GPU memory until the job ends, so the models of a job share them.
-_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, ...], dist.ProcessGroup]]
+_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[object, dist.ProcessGroup]]
 _groups = weakref.WeakKeyDictionary()
+
+
+def _own_group(
+    groups: Sequence[Sequence[int]], backend: str | None = None
+) -> tuple[Sequence[int], dist.ProcessGroup]:
+    """This rank's among `groups`, which all ranks ask for together."""
+    own = next(group for group in groups if dist.get_rank() in group)
+    known, key = _groups.setdefault(dist.group.WORLD, {}), (backend, *own)
+    if key not in known:
+        known[key], _ = dist.new_subgroups_by_enumeration(groups, backend=backend)
+    return own, known[key]
 
 
 @dataclass(frozen=True)
@@ -33,7 +45,8 @@ class Axis:
 
     size: int = 1
     index: int = 0
-    group: dist.ProcessGroup = None  # None for all ranks.
+    name: str = ""
+    group: dist.ProcessGroup = field(default=None, compare=False)  # None for all ranks.
 
     @staticmethod
     def of_all_ranks() -> "Axis":
@@ -43,13 +56,9 @@ class Axis:
     def of(shape: GridShape, axis: int) -> "Axis":
         world = Axis.of_all_ranks()
         if shape[axis] in (1, world.size):
-            return Axis() if shape[axis] == 1 else world
-        groups = _engine.groups_on(shape, axis)
-        own = next(tuple(group) for group in groups if world.index in group)
-        known = _groups.setdefault(dist.group.WORLD, {})
-        if own not in known:
-            known[own], _ = dist.new_subgroups_by_enumeration(groups)
-        return Axis(len(own), own.index(world.index), known[own])
+            return Axis() if shape[axis] == 1 else replace(world, name="XYZD"[axis])
+        own, group = _own_group(_engine.groups_on(shape, axis))
+        return Axis(len(own), own.index(world.index), "XYZD"[axis], group)
 
     def start_sum(self, tensor: torch.Tensor) -> Arrival:
         """In place."""
@@ -80,6 +89,13 @@ class Axis:
 
         return arrival
 
+    def objects(self, own: Any) -> list[Any]:
+        """That of each rank. They are pickled."""
+        gathered = [own] * self.size
+        if self.size > 1:
+            dist.all_gather_object(gathered, own, self.group)
+        return gathered
+
     def totals(self, values: Sequence[float]) -> list[float]:
         return self._combined(values, dist.ReduceOp.SUM)
 
@@ -107,6 +123,17 @@ class Grid:
         self.x, self.y, self.z, self.d = (Axis.of(shape, axis) for axis in range(4))
         self.shares = math.prod(shape[2:])
         self.share_index, _ = _engine.batch_share(shape, self.world.index, self.shares)
+        self.meeting = Meeting()
+        if (parts := math.prod(shape[:3])) > 1:
+            replicas = [list(ranks) for ranks in zip(*_engine.groups_on(shape, 3), strict=True)]
+            self.meeting = Meeting(parts, _own_group(replicas, "gloo")[1])
+
+    def from_all_parts(self, tensor: torch.Tensor) -> torch.Tensor:
+        """That of each rank on X, Y and Z, along a new first dimension."""
+        gathered = sendable(tensor.contiguous())
+        for axis in (self.x, self.y, self.z):
+            gathered = axis.start_gather(gathered)()
+        return gathered.flatten(0, 2).to(tensor.device)
 
     def __reduce__(self) -> NoReturn:
         raise UserError(

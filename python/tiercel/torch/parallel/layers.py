@@ -14,10 +14,11 @@ from tiercel.torch.parallel.bytecode import only_describes_weights
 from tiercel.torch.parallel.passes import Passes
 from tiercel.torch.parallel.shards import Shard
 from tiercel.torch.parallel.split import Split, summed
+from tiercel.torch.parallel.split_tensor import SplitTensor
 
 
 class ShardedWeight(torch.nn.Module):
-    """Its parameter is a shard, but state dicts and the model's own code see the whole weight."""
+    """Its parameter is split, but state dicts and the model's own code get a plain whole weight."""
 
     shard: Shard
     passes: Passes
@@ -36,21 +37,11 @@ class ShardedWeight(torch.nn.Module):
         return self.shard.rows.join(self.shard.columns.join(block, 1), 0)
 
     def extra_repr(self) -> str:
-        return f"whole={tuple(self.shard.whole_shape)}, own={tuple(self.shard.parameter.shape)}"
+        return f"whole={self.shard.placement.whole_shape}, own={self.shard.placement.part_shape}"
 
     def _save_to_state_dict(self, saved: dict[str, object], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(saved, prefix, keep_vars)
         saved[f"{prefix}weight"] = self.shard.whole_for(saved.values())
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
-        key, errors = f"{prefix}weight", others[-1]
-        if key in state:
-            found, wanted = tuple(state[key].shape), tuple(self.shard.whole_shape)
-            if found != wanted:
-                errors.append(f"size mismatch for {key}: {found} is not the whole {wanted}.")
-                return
-            state[key] = self.shard.own(state[key])
-        super()._load_from_state_dict(state, prefix, *others)
 
 
 class ParallelLinear(ShardedWeight):
@@ -123,14 +114,26 @@ def _blocks_of(layers: Sequence[ShardedWeight], dtype: torch.dtype) -> list[torc
     if any(layer._parameters["weight"] is not layer.shard.parameter for layer in layers):
         raise UserError(
             "A weight of a parallel layer has been replaced. Resize and tie weights before "
-            "parallelize, and load a state dict without assign=True."
+            "parallelize, load a state dict without assign=True, and do not add FSDP."
         )
     if passes.grid.z.size == 1:
-        return [shard.parameter.to(dtype) for shard in shards]
+        return [_Part.apply(shard.parameter).to(dtype) for shard in shards]
     return [
         _Gathered.apply(shard.parameter, block, shard, passes)
         for shard, block in zip(shards, passes.gatherer.blocks(shards, dtype), strict=True)
     ]
+
+
+class _Part(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, parameter: SplitTensor) -> torch.Tensor:
+        ctx.placement = parameter.placement
+        return parameter.part.detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: torch.Tensor) -> SplitTensor:
+        return SplitTensor(gradient.contiguous(), ctx.placement)
 
 
 class _Gathered(torch.autograd.Function):

@@ -14,15 +14,17 @@ from tiercel.torch.parallel.passes import Passes
 class Parallel:
     """All ranks call its methods together, except for `share`."""
 
-    def __init__(self, passes: Passes, left_alone: dict[str, str]) -> None:
+    def __init__(self, passes: Passes, left_alone: dict[str, str], split_fraction: float) -> None:
         self._grid = passes.grid
         self._gradients = passes.gradients
         #: The sizes of X, Y, Z and D.
         self.grid = passes.grid.shape
         #: Into how many shares a batch is cut, and which is this rank's.
         self.shares, self.share_index = passes.grid.shares, passes.grid.share_index
-        #: For each linear layer that stays whole, the reason.
+        #: For each module whose matrices stay whole, the reason.
         self.left_alone = left_alone
+        #: How much of the model's parameters is split, from 0 to 1.
+        self.split_fraction = split_fraction
 
     def share(self, batch: Any) -> Any:
         """This rank's rows of a tensor, or of every tensor in a dict, list or tuple."""
@@ -52,13 +54,14 @@ class Parallel:
         nothing, although its own mean is NaN.
         """
         count = float(targets)
+        self._grid.meeting.hold("take the mean of a loss")
         weighted, total = self._grid.world.totals([loss.item() * count if count else 0.0, count])
         if total == 0:
             raise UserError("No rank has a target in this batch, so it has no loss. Skip it.")
         return _Weighted.apply(loss, weighted / total, count * self._grid.world.size / total)
 
     def clip_grad_norm_(self, max_norm: float) -> torch.Tensor:
-        """As PyTorch's, for the whole model. It returns the norm before clipping."""
+        """As PyTorch's, but it first does the averaging that `no_sync` has put off."""
         return self._gradients.clip(max_norm)
 
     @contextmanager

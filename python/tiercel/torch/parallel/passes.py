@@ -7,10 +7,13 @@ import torch
 from tiercel.errors import UserError
 from tiercel.torch.parallel.gradients import Gradients
 from tiercel.torch.parallel.grid import Grid
+from tiercel.torch.parallel.operations import in_backward
 from tiercel.torch.parallel.random_stream import RandomStream
-from tiercel.torch.parallel.shards import Gatherer, Shard, in_backward
+from tiercel.torch.parallel.shards import Gatherer
+from tiercel.torch.parallel.wrappers import refuse_ddp_around
 
 SAMPLED_VALUES = 4096
+SAMPLED_INTEGERS = 2**20
 # Activations that are passed back in may differ in their last bits.
 INPUT_TOLERANCE = 1e-4
 
@@ -18,10 +21,10 @@ INPUT_TOLERANCE = 1e-4
 class Passes:
     """What the parallel layers of one model share. A pass is the outermost call of any module."""
 
-    def __init__(self, model: torch.nn.Module, grid: Grid, shards: list[Shard]) -> None:
+    def __init__(self, model: torch.nn.Module, grid: Grid) -> None:
         self.grid = grid
-        self.gatherer = Gatherer(grid.z, shards)
-        self.gradients = Gradients(model, grid, shards, self.gatherer)
+        self.gatherer = Gatherer(grid)
+        self.gradients = Gradients(model, grid, self.gatherer)
         self.calls: list[torch.nn.Module] = []
         self._were_outermost: set[torch.nn.Module] = set()
         self._stream: RandomStream | None = None
@@ -37,6 +40,8 @@ class Passes:
             self._were_outermost.discard(module)
             return
         if not in_backward():
+            refuse_ddp_around(module)
+            self.grid.meeting.hold("run a forward pass")
             if torch.is_grad_enabled():
                 self.gradients.refuse_added_parameters()
             self._were_outermost.add(module)
@@ -62,15 +67,14 @@ class Passes:
         """Ranks with the same share of the batch get the same dropout, and others their own."""
         grid = self.grid
         stream = RandomStream(next(module.parameters()).device)
-        checksum = _checksum(inputs) if grid.x.size * grid.y.size > 1 else 0.0
-        seed, most, negated_least = grid.y.highest(
-            grid.x.highest([stream.seed, checksum, -checksum])
-        )
-        if most + negated_least > INPUT_TOLERANCE:
+        exact, rough = _checksums(inputs) if grid.x.size * grid.y.size > 1 else (0, 0.0)
+        seed, *bounds = grid.y.highest(grid.x.highest([stream.seed, exact, -exact, rough, -rough]))
+        if sum(bounds[:2]) > 0 or sum(bounds[2:]) > INPUT_TOLERANCE:
             raise UserError(
                 "Ranks that split layers on X or Y were given different inputs. Give all ranks the "
                 "same batch and pass it through model.parallel.share, or give your sampler "
-                "model.parallel.shares and model.parallel.share_index."
+                "model.parallel.shares and model.parallel.share_index. Seed them alike if they "
+                "sample tokens, and give a Trainer to parallelize."
             )
         stream.begin(int(seed), grid.share_index)
         self._stream = stream
@@ -85,13 +89,21 @@ def _tensors_in(value: object) -> Iterator[torch.Tensor]:
 
 
 @torch.no_grad()
-def _checksum(inputs: object) -> float:
-    """Each tensor adds something of the order of 1, however large its values are."""
-    total = 0.0
+def _checksums(inputs: object) -> tuple[int, float]:
+    """One of shapes and integers, and one to which each other tensor adds about 1, at any scale."""
+    exact, rough = 0, 0.0
     for tensor in _tensors_in(inputs):
-        if tensor.layout == torch.strided and not tensor.is_nested:
-            values = tensor.reshape(-1)[:: 1 + tensor.numel() // SAMPLED_VALUES]
-            sizes = (values if values.is_complex() else values.double()).abs().nan_to_num(0, 0, 0)
-            ripple = torch.arange(len(sizes), device=sizes.device).cos()
-            total += float(((sizes * ripple).sum() / sizes.norm()).nan_to_num(0, 0, 0))
-    return total
+        if tensor.layout != torch.strided or tensor.is_nested:
+            continue
+        is_rough = tensor.is_floating_point() or tensor.is_complex()
+        step = 1 + tensor.numel() // (SAMPLED_VALUES if is_rough else SAMPLED_INTEGERS)
+        values = tensor.reshape(-1)[::step]
+        places = torch.arange(len(values), device=values.device)
+        if is_rough:
+            values = (values.abs() if values.is_complex() else values).double().nan_to_num(0, 0, 0)
+            direction = (values * places.cos()).sum() / values.norm()
+            rough += float((direction + values.norm().log()).nan_to_num(0, 0, 0))
+        else:
+            exact += int((values.long() * (places.square() * 2654435761 % (2**31 - 1) + 1)).sum())
+        exact = hash((exact, *tensor.shape)) % 2**50
+    return exact, rough

@@ -11,25 +11,29 @@ class RandomStream:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._devices = [torch.device("cpu"), *([] if device.type == "cpu" else [device])]
-        self._untouched = self._states()
+        self._device = device
+        self._untouched = generator_states(self._device)
         self.seed = int(torch.randint(2**50, (), device="cpu"))
-        self._advanced = self._fresh = self._states()
+        self._advanced = self._fresh = generator_states(self._device)
 
     def begin(self, seed: int, variant: int) -> None:
         mixed = hash((seed, variant)) % 2**63
-        self._set([torch.Generator(each).manual_seed(mixed).get_state() for each in self._devices])
-        self._fresh = self._states()
+        generators = [torch.Generator(each).manual_seed(mixed) for each in ("cpu", self._device)]
+        set_generator_states(self._device, [each.get_state() for each in generators])
+        self._fresh = generator_states(self._device)
 
     def end(self) -> None:
-        unused = all(map(torch.equal, self._states(), self._fresh))
-        self._set(self._untouched if unused else self._advanced)
+        unused = all(map(torch.equal, generator_states(self._device), self._fresh))
+        set_generator_states(self._device, self._untouched if unused else self._advanced)
 
-    def _states(self) -> list[torch.Tensor]:
-        others = [torch.get_device_module(each).get_rng_state(each) for each in self._devices[1:]]
-        return [torch.get_rng_state(), *others]
 
-    def _set(self, states: list[torch.Tensor]) -> None:
-        torch.set_rng_state(states[0])
-        for device, state in zip(self._devices[1:], states[1:], strict=True):
-            torch.get_device_module(device).set_rng_state(state, device)
+def generator_states(device: torch.device) -> list[torch.Tensor]:
+    """The CPU's, and then the device's own."""
+    own = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
+    return [torch.get_rng_state(), *own]
+
+
+def set_generator_states(device: torch.device, states: list[torch.Tensor]) -> None:
+    torch.set_rng_state(states[0])
+    if device.type != "cpu":
+        torch.get_device_module(device).set_rng_state(states[1], device)

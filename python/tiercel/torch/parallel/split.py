@@ -39,6 +39,12 @@ class Split:
         sections = whole.unflatten(dim, (self.sections, self.parts[-1][1]))
         return sections.narrow(dim + 1, begin, end - begin).flatten(dim, dim + 1)
 
+    def runs(self) -> list[tuple[int, range]]:
+        """For each section, where this rank's values begin in the whole, and lie in its part."""
+        (begin, end), length = self.parts[self.axis.index], self.parts[-1][1]
+        size = end - begin
+        return [(i * length + begin, range(i * size, (i + 1) * size)) for i in range(self.sections)]
+
     def start_join(self, part: torch.Tensor, dim: int) -> Arrival:
         if self.axis.size == 1:
             return lambda: part

@@ -10,6 +10,8 @@ from tiercel.errors import UserError
 from tiercel.torch.parallel.bytecode import weights_read_by
 
 EXCLUDED = "it is excluded"
+UNTIED = "it is an embedding that no linear layer is tied to"
+SELECTED = "it is an expert, and ranks that share weights on Z would select different ones"
 
 
 def kind_of(module: nn.Module) -> type[nn.Module] | None:
@@ -42,8 +44,31 @@ def is_observed(module: nn.Module) -> bool:
     return any(getattr(module, name) for name in hooks) or "forward" in vars(module)
 
 
+def matrices_of(module: nn.Module) -> list[nn.Parameter]:
+    """Its own parameters, but for vectors such as biases and the weights of norms."""
+    return [each for each in module.parameters(recurse=False) if each.dim() > 1]
+
+
+def _experts_of(module: nn.Module) -> list[nn.Module]:
+    """Its children that are called experts, or are lists with an item for each output of a gate."""
+    children = dict(module.named_children())
+    gates = {
+        widths_of(layer)[1]
+        for name, child in children.items()
+        if "gat" in name or "rout" in name
+        for layer in child.modules()
+        if is_linear(layer)
+    }
+    return [
+        child
+        for name, child in children.items()
+        if ("expert" in name.lower() and "shared" not in name)
+        or (isinstance(child, nn.ModuleList | nn.ModuleDict) and len(child) in gates)
+    ]
+
+
 class Survey:
-    def __init__(self, model: nn.Module, exclude: Iterable[str]) -> None:
+    def __init__(self, model: nn.Module, exclude: Iterable[str], *, splits_experts: bool) -> None:
         self.model = model
         self._by_name = dict(model.named_modules(remove_duplicate=False))
         self._names = {module: name for name, module in model.named_modules()}
@@ -68,6 +93,10 @@ class Survey:
             self._reasons |= dict.fromkeys(self._by_name[name].modules(), EXCLUDED)
         for module, name in self._names.items():
             self._note_direct_reads(module, name)
+            if not splits_experts:
+                for expert in _experts_of(module):
+                    for layer in filter(is_linear, expert.modules()):
+                        self._reasons.setdefault(layer, SELECTED)
             if reason := self._own_reason(module):
                 self._reasons.setdefault(module, reason)
         linears = [module for module in self._names if is_linear(module)]
@@ -77,7 +106,15 @@ class Survey:
             if layer not in self._reasons and (reason := self._tie_reason(layer))
         }
         self.linears = [layer for layer in linears if layer not in self._reasons]
-        self.left_alone = {self._names[m]: self._reasons[m] for m in linears if m in self._reasons}
+        split = {module for layer in self.linears for module in self.tied_to(layer)}
+        self.left_alone = {
+            name: self._reasons.get(module) or self._tie_reason(module) or UNTIED
+            for module, name in self._names.items()
+            if module not in split and (is_linear(module) or matrices_of(module))
+        }
+
+    def name_of(self, module: nn.Module) -> str:
+        return self._names[module]
 
     def tied_to(self, layer: nn.Module) -> list[nn.Module]:
         """Itself included."""
@@ -108,7 +145,7 @@ class Survey:
 
     def _own_reason(self, module: nn.Module) -> str | None:
         if (kind := kind_of(module)) is None:
-            return "it is of another kind"
+            return f"only linear layers are split, and not a {type(module).__name__}"
         if type(module).forward is not kind.forward or "forward" in vars(module):
             return f"this {type(module).__name__} has a forward method of its own"
         weight = module._parameters.get("weight")
