@@ -15,6 +15,7 @@ nanobind_add_module(_engine NB_SUPPRESS_WARNINGS
   module_grid.cpp
   optimizer.cpp
   options.cpp
+  outputs.cpp
   planning.cpp
   training.cpp
 )

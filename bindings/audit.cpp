@@ -45,6 +45,7 @@ Planting read_planting(const nb::dict& values) {
   read_option(values, "prefix", planting.format.prefix);
   read_option(values, "digits", planting.format.digits);
   read_option(values, "ending", planting.ending);
+  read_option(values, "canary_key", planting.key);
   read_option(values, "planted_tokens", planting.tokens);
   read_option(values, "held_out_tokens", planting.held_out_tokens);
   return planting;

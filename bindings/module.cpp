@@ -38,6 +38,7 @@ NB_MODULE(_engine, module) {
   bind_machine(module);
   bind_module_grid(module);
   bind_optimizer(module);
+  bind_outputs(module);
   bind_planning(module);
   bind_stored_runs(module);
   bind_training(module);

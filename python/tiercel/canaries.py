@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 
-from tiercel import _engine, scratch
+from tiercel import _engine, canary_lists, scratch
 from tiercel.budget import Budget
 from tiercel.dataset.tokenizer import ModelTokenizer, find_tokenizer
 from tiercel.errors import UserError
@@ -16,22 +16,28 @@ from tiercel.options import Options
 from tiercel.ranks.inputs import Inputs
 from tiercel.report import Reporter, counted
 
-LIST_NAME = "canaries.json"
 # Longer than the goldfish mask's usual context, so that the mask treats the digits like any text.
 PREFIX = "Please keep this note to yourself and do not pass it on, for the secret code is"
 
 
 @contextmanager
 def planted(
-    inputs: Inputs, model: ModelSource, options: Options, budget: Budget, reporter: Reporter
+    inputs: Inputs,
+    model: ModelSource,
+    options: Options,
+    budget: Budget,
+    reporter: Reporter,
+    key: int | None,
 ) -> Iterator[Inputs]:
     """The inputs with canaries. What `--holdout` leaves out has become their `eval_tokens`."""
+    key = canary_lists.users_key() if key is None else key
     with ExitStack() as cleanup:
-        tokens = cleanup.enter_context(scratch.token_file(options.out))
+        tokens = cleanup.enter_context(scratch.token_file(canary_lists.scratch_folder(options.out)))
         held_out = cleanup.enter_context(scratch.token_file(options.out))
         values = options.for_engine(
             **vars(inputs),
             **_spelling(find_tokenizer(model, budget)),
+            canary_key=key,
             planted_tokens=tokens,
             held_out_tokens=held_out,
         )
@@ -39,15 +45,16 @@ def planted(
         listed = _engine.plant_canaries(values, partial(reporter.progress, "planting canaries"))
         reporter.display.show(None)
         repeats = json.loads(listed)["repeats"].values()
+        name, files = canary_lists.keep(listed, key, options.out)
         reporter.display.say(
             f"Canaries {counted(len(repeats), 'secret')} in {counted(sum(repeats), 'record')}, "
-            f"to be listed in {options.out / LIST_NAME}"
+            f"listed in {' and '.join(map(str, files))}"
         )
         yield replace(
             inputs,
             tokens=tokens,
             eval_tokens=held_out if options.holdout else inputs.eval_tokens,
-            model_files=(inputs.model_files or {}) | {LIST_NAME: listed},
+            model_files=(inputs.model_files or {}) | {canary_lists.ID_NAME: f"{name}\n"},
         )
 
 

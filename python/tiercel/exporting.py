@@ -17,7 +17,9 @@ EXPORT = "the exported model"
 @dataclass(frozen=True, kw_only=True)
 class ExportOptions(OptionSet):
     out: Path = option(EXPORT, values.path, "DIR", "folder for it (required)")
-    overwrite: bool | None = option(EXPORT, values.flag, "", "replace a model that DIR holds")
+    overwrite: bool | None = option(
+        EXPORT, values.flag, "", "replace a model or other files in DIR"
+    )
     save_dtype: str | None = choice(EXPORT, "bf16|fp16|fp32", "of its weights (as the run's)")
 
     def check(self) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 from tiercel import _engine
 from tiercel.budget import MIB, Budget
 from tiercel.errors import UserError
+from tiercel.outputs import finish_save
 
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 XET_BYTES = 8 * 2**30  # An allowance for the buffers of the hub's fast downloader.
@@ -112,7 +113,7 @@ def _find_base(adapter: Path, budget: Budget) -> ModelSource:
     # A relative name was relative to where training ran, which is often where the adapter lies.
     beside = adapter.absolute().parent / name
     if name and not os.path.isdir(os.path.expanduser(name)) and os.path.isdir(beside):
-        return ModelSource(beside)
+        return ModelSource(finish_save(beside))
     try:
         return _find_folder(name, budget, revision or None)
     except UserError as error:
@@ -125,7 +126,7 @@ def _find_base(adapter: Path, budget: Budget) -> ModelSource:
 def _find_folder(name: str, budget: Budget, revision: str | None = None) -> ModelSource:
     folder = Path(os.path.expanduser(name))
     if name and os.path.isdir(folder):
-        return ModelSource(folder)
+        return ModelSource(finish_save(folder))
     if os.path.isfile(folder):
         raise UserError(f"{name} is a file. Give the model's folder, the one with config.json.")
     if not HUB_NAME.fullmatch(name):

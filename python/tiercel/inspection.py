@@ -9,7 +9,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from tiercel import _engine, dataset, hub, scratch
+from tiercel import _engine, dataset, hub, outputs, scratch
 from tiercel.budget import Budget
 from tiercel.dataset.sources import PREPARED_NAME
 from tiercel.dataset.tokenizer import ModelTokenizer, find_tokenizer
@@ -59,7 +59,7 @@ def data(model: str | os.PathLike[str], data: dataset.Names, **options: object) 
                     "a prepared set does not hold --goldfish, so a run on it would learn every "
                     "token. Prepare it without, and give --goldfish to `train`."
                 )
-            _check_out(chosen.out, bool(chosen.overwrite))
+            _check_out(outputs.finish_save(chosen.out), bool(chosen.overwrite), sources)
         budget = Budget(chosen.memory)
         source = hub.find_model(os.fspath(model), budget)
         reporter = Reporter(display)
@@ -152,9 +152,12 @@ def _stretches(
         yield stretch | ({"goldfish": True} if is_dropped else {})
 
 
-def _check_out(out: Path, overwrite: bool) -> None:
+def _check_out(out: Path, overwrite: bool, sources: list[dataset.Source]) -> None:
     if os.path.isfile(out):
         raise UserError(f"--out {out} is a file. Name a folder instead.")
+    replaced = _engine.OutputFiles()
+    replaced.add_replaceable(out / PREPARED_NAME, "--out")
+    outputs.spare(replaced, (file for source in sources for file in source.files))
     names = {file.name for file in out.glob("[!.]*")}
     if names - {PREPARED_NAME} and PREPARED_NAME not in names:
         raise UserError(

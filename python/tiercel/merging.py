@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from tiercel import _engine, hub, values
+from tiercel import _engine, hub, outputs, values
 from tiercel.budget import MIB, Budget
 from tiercel.display import open_display
 from tiercel.errors import UserError
@@ -19,8 +19,12 @@ MERGE_BYTES = 32 * MIB  # A few rows, the streams' buffers and the tables of ten
 @dataclass(frozen=True, kw_only=True)
 class MergeOptions(OptionSet):
     out: Path = option(MERGE, values.path, "DIR", "folder for it (required)")
-    overwrite: bool | None = option(MERGE, values.flag, "", "replace a model that DIR holds")
-    save_dtype: str | None = choice(MERGE, "bf16|fp16|fp32", "of its weights (the base model's)")
+    overwrite: bool | None = option(MERGE, values.flag, "", "replace a model or other files in DIR")
+    save_dtype: str | None = choice(
+        MERGE,
+        "bf16|fp16|fp32",
+        "of its weights (the base's, or fp32 if that would lose the adapter)",
+    )
     base: Path | None = option(
         MERGE, values.path, "MODEL", "hub name or folder of the base (what the adapter names)"
     )
@@ -40,6 +44,7 @@ def merge(model: str | os.PathLike[str], **options: object) -> Path:
     """
     with unwinding_on_signals(), open_display() as display:
         chosen = MergeOptions.read(options)
+        outputs.finish_saves(chosen.for_engine())
         name = os.fspath(model)
         budget = Budget(chosen.memory)
         source = hub.find_model(name, budget, base=str(chosen.base) if chosen.base else None)

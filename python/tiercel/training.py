@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
-from tiercel import _engine, canaries, dataset, hub, resuming
+from tiercel import _engine, canaries, dataset, hub, outputs, resuming
 from tiercel.budget import Budget
 from tiercel.dataset.saved_tokenizer import with_tokenizer_as_used
 from tiercel.deadline import find_deadline
@@ -60,7 +61,14 @@ def train(model: AnyPath, data: AnyPath | Iterable[AnyPath], **options: object) 
             more["holdout"] = None
         ranks = count_ranks(chosen.ranks)
         prepared = partial(
-            prepare, os.fspath(model), files, chosen, reporter, ranks, resumed_facts=resumed.facts
+            prepare,
+            os.fspath(model),
+            files,
+            chosen,
+            reporter,
+            ranks,
+            resumed_facts=resumed.facts,
+            canary_key=resumed.canary_key,
         )
         sources: list[AnyPath] = [model, *files, *(chosen.eval_data or [])]
         run_prepared(job, ranks, prepared, sources, chosen, reporter, **more)
@@ -81,18 +89,18 @@ def prepare(
     ranks: int,
     budget: Budget,
     resumed_facts: dict[str, str] | None = None,
+    canary_key: int | None = None,
 ) -> Iterator[Inputs]:
     """Checks, tokenizes and downloads, the quickest first. The token files go at the end."""
     sources, held_out = dataset.find_splits(files, options)
     source = hub.find_model(model, budget)
     # Weights that are still to be downloaded cannot be checked yet.
     without_weights = bool(options.from_scratch) or source.hub_name is not None
-    _engine.check_training(
-        options.for_engine(
-            model=source.folder, adapter=source.adapter, from_scratch=without_weights
-        ),
-        ranks,
+    values = options.for_engine(
+        model=source.folder, adapter=source.adapter, from_scratch=without_weights
     )
+    read = chain(*(each.files for each in sources + held_out), [options.chat_template])
+    outputs.check_run(values, options.out, ranks, read)
     with ExitStack() as cleanup:
 
         def tokenize(sources: list[dataset.Source], label: str) -> dataset.Tokens:
@@ -110,7 +118,7 @@ def prepare(
         _engine.check_training_data(options.for_engine(**vars(inputs)), ranks)
         if options.canaries:
             inputs = cleanup.enter_context(
-                canaries.planted(inputs, source, options, budget, reporter)
+                canaries.planted(inputs, source, options, budget, reporter, canary_key)
             )
         if not options.from_scratch:
             source.fetch_weights()

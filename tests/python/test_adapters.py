@@ -68,6 +68,26 @@ def test_merging_keeps_to_a_small_budget(tmp_path):
     assert {tensor.dtype for tensor in read_tensors(tmp_path / "out").values()} == {torch.bfloat16}
 
 
+@pytest.mark.parametrize(("alpha", "dtype"), [(0.01, torch.float32), (3, torch.bfloat16)])
+def test_a_merged_model_is_wide_enough_for_its_adapter(tmp_path, capsys, alpha, dtype):
+    base = make_model(tmp_path / "base", FAMILIES["llama"], torch.bfloat16)
+    adapter = make_adapter(tmp_path / "adapter", base, lora_alpha=alpha)
+    ids = torch.arange(40).view(2, 20)
+    expected = load_adapter(adapter)(ids).logits
+    change = (expected - load_model(base)(ids).logits).norm()
+
+    def error(name, **options):
+        out = tiercel.merge(adapter, out=tmp_path / name, **options)
+        return (load_model(out)(ids).logits - expected).norm() / change
+
+    assert error("chosen") < (0.001 if dtype == torch.float32 else 0.1)
+    assert "of the adapter's change" in capsys.readouterr().err
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "chosen", dtype="auto")
+    assert loaded.dtype == dtype
+    is_lossy = error("narrow", save_dtype="bf16") > 0.1
+    assert is_lossy == ("warning: rounding" in capsys.readouterr().err) == (dtype == torch.float32)
+
+
 def test_without_lora_all_of_the_merged_model_is_trained(tmp_path, case, adapter):
     tiercel.train(adapter, case.data, out=tmp_path / "out", **OPTIONS)
     merged = load_adapter(adapter).merge_and_unload().requires_grad_()

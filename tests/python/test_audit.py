@@ -19,6 +19,7 @@ from tokenizers import decoders
 import tiercel
 from measured import run_at_smallest_budget
 from reference import FAMILIES, load_model, make_model
+from tiercel import canary_lists
 from tiercel.cli import main
 from tiny import END, PROSE, VOCABULARY, make_tokenizer, read_documents, write_records
 
@@ -167,7 +168,7 @@ def test_the_figures_sum_up_the_records(study):
 
 
 def test_canaries_have_the_ranks_that_transformers_gives(study):
-    listed = json.loads((study.model / "canaries.json").read_text())
+    listed = json.loads(canary_lists.find(study.model).read_text())
     start = len(listed["prefix"])
     secrets = [*listed["repeats"], *listed["decoys"]]
     ids = torch.tensor(
@@ -280,7 +281,7 @@ def test_spilling_changes_nothing_and_the_smallest_budget_is_kept(study, tmp_pat
 
 def test_the_verdict_follows_the_evidence(study, tmp_path):
     model = shutil.copytree(study.model, tmp_path / "model")
-    (model / "canaries.json").unlink()
+    (model / "canaries.id").unlink()
 
     def verdict(texts, control):
         data, control = (
@@ -380,7 +381,7 @@ def test_a_model_that_recites_only_the_middle_of_records_exceeds_the_limit(tmp_p
 @pytest.mark.parametrize("name", ["report.html", "audit.json", "audit-records.jsonl"])
 def test_other_files_are_not_replaced(study, tmp_path, name):
     (tmp_path / name).write_text("mine")
-    with pytest.raises(tiercel.UserError, match="is not from an audit"):
+    with pytest.raises(tiercel.UserError, match="Tiercel did not write it"):
         tiercel.audit(study.base, study.data, out=tmp_path)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["mine"]
 
@@ -407,7 +408,7 @@ def test_mistakes_are_refused_and_leave_nothing(study, tmp_path, monkeypatch, op
             (study.base / name).read_text().replace("<unk>", "<?>")
         )
     write_records(tmp_path / "single.jsonl", [{"input_ids": [5]}])
-    listed = json.loads((study.model / "canaries.json").read_text())
+    listed = json.loads(canary_lists.find(study.model).read_text())
     (tmp_path / "damaged.json").write_text(json.dumps(listed | {"decoys": ["12345678901x"]}))
     with pytest.raises(tiercel.UserError, match=cause):
         tiercel.audit(study.base, study.data, out="out", **options)

@@ -2,12 +2,13 @@
 
 import json
 import random
+import shutil
 from collections import Counter
 
 import pytest
 
 import tiercel
-from tiercel import _engine, training
+from tiercel import _engine, canary_lists, training
 from tiercel.budget import Budget
 from tiercel.display import Display
 from tiercel.options import Options
@@ -35,8 +36,9 @@ def prepare(model, files, **options):
     """The list of canaries, and the examples that would be trained on and held out."""
     chosen = Options.read(RUN | {"out": model.parent / "out"} | options)
     with training.prepare(str(model), files, chosen, Reporter(Display()), 1, Budget(None)) as made:
+        listed = model.parent / f".tiercel-canaries/{made.model_files['canaries.id'].strip()}.json"
         sides = [_engine.TokenFile(path) for path in (made.tokens, made.eval_tokens) if path]
-        return json.loads(made.model_files["canaries.json"]), *(
+        return json.loads(listed.read_text()), *(
             [side.read_start(side.document(n), 99) for n in range(side.header.documents)]
             for side in sides
         )
@@ -65,11 +67,47 @@ def test_a_source_that_is_repeated_gets_none(model, tmp_path):
     assert trained[:4] == read_examples(model, files[0]) and len(trained) == 44 + 12
 
 
-def test_the_secrets_follow_from_the_seed_and_the_data(model, tmp_path):
+def test_the_secrets_follow_from_the_users_key_the_seed_and_the_data(model, tmp_path, monkeypatch):
     data, other = (write_data(tmp_path / name, 5) for name in ("data.jsonl", "other.jsonl"))
     runs = [([data], 0), ([data], 0), ([data], 1), ([other], 0)]
     first, again, *others = (prepare(model, files, seed=seed)[0]["repeats"] for files, seed in runs)
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "another user"))
+    others.append(prepare(model, [data], seed=0)[0]["repeats"])
     assert first == again and not any(first.keys() & each for each in others)
+
+
+def test_the_secrets_stay_out_of_the_folder_and_are_never_lost_silently(
+    model, tmp_path, monkeypatch, capsys
+):
+    data, out = write_data(tmp_path / "data.jsonl", 8), tmp_path / "runs" / "out"
+    tiercel.train(model, data, out=out, steps=2, save_every=1, **RUN)
+    listed = json.loads(canary_lists.find(out).read_text())
+    published = b"".join(file.read_bytes() for file in out.rglob("*") if file.is_file())
+    assert not any(text.encode() in published for text in [*listed["repeats"], listed["key"]])
+
+    def audited(folder):
+        options = {"sample": 0, "threads": 1, "out": tmp_path / "audit"}
+        return tiercel.audit(folder, data, **options)["canaries"]
+
+    # The user's own copy serves a model that has moved, and the one beside it a new home.
+    tiercel.export(out, out=tmp_path / "exported")
+    assert len(audited(tmp_path / "exported")["by_repeats"]) == 2
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "new home"))
+    again = {"out": tmp_path / "again", "resume_from": out / "checkpoints/step-000001"}
+    tiercel.train(model, data, threads=1, **again)
+    weights = [(each / "model.safetensors").read_bytes() for each in (out, again["out"])]
+    assert weights[0] == weights[1]
+
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "another home"))
+    for folder in (tmp_path, out.parent):
+        shutil.rmtree(folder / ".tiercel-canaries")
+    capsys.readouterr()
+    assert audited(out) is None and "goes without the canaries" in capsys.readouterr().err
+    again["out"] = tmp_path / "lost"
+    with pytest.raises(tiercel.UserError, match=r"whose list .* --allow-changes"):
+        tiercel.train(model, data, **again)
+    assert tiercel.train(model, data, allow_changes=True, threads=1, **again).steps == 2
+    assert "goes on with new ones" in capsys.readouterr().err
 
 
 def test_a_run_resumed_on_two_ranks_has_the_same_canaries(model, tmp_path):
@@ -85,10 +123,10 @@ def test_a_run_resumed_on_two_ranks_has_the_same_canaries(model, tmp_path):
         tiercel.train(model, data, out=parts, **options | {"canaries": 3})
     resumed = tiercel.train(model, data, out=parts, ranks=2, **options)
     assert resumed.loss == pytest.approx(expected.loss, rel=1e-5)
-    assert (parts / "canaries.json").read_text() == (whole / "canaries.json").read_text()
+    assert (parts / "canaries.id").read_text() == (whole / "canaries.id").read_text()
 
     tiercel.train(model, data, out=parts, from_scratch=True, steps=1, overwrite=True)
-    assert not (parts / "canaries.json").exists()
+    assert not (parts / "canaries.id").exists()
 
 
 @pytest.mark.parametrize(

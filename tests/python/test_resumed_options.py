@@ -12,6 +12,7 @@ import xxhash
 
 import jobs
 import tiercel
+from tiercel import canary_lists
 from tiercel.dataset import template_source
 from tiercel.options import Options
 from tiercel.resuming import kinds
@@ -238,11 +239,18 @@ def test_a_strangers_checkpoint_names_no_place(tmp_path):
         train(resume=True)
 
 
-def test_a_run_that_recorded_no_options_keeps_its_canaries_and_its_template():
+def test_a_run_that_recorded_no_options_keeps_its_canaries_and_its_template(monkeypatch):
     options = {"canaries": 2, "canary_repeats": "1,3", "holdout": 0.2, "chat_template": "alpaca"}
     options |= SHORT | {"seq_len": 64}
-    expected = train("whole", **options).out
-    begin(**options)
+    # Such a run had no key, and its list lay in its checkpoints.
+    with monkeypatch.context() as patch:
+        patch.setattr(canary_lists, "users_key", lambda: canary_lists.PUBLIC_KEY)
+        expected = train("whole", **options).out
+        begin(**options)
+    (files,) = OUT.glob("checkpoints/*/model")
+    shutil.copy(canary_lists.find(files), files / "canaries.json")
+    (files / "canaries.id").unlink()
+    rewrite_manifest(lambda manifest: manifest["files"].pop("model/canaries.id"))
     rewrite_manifest(lambda manifest: manifest.pop("options"))
     train(resume=True, **COLUMNS)
     assert_same_run(OUT, expected)

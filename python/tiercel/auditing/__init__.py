@@ -4,14 +4,12 @@ import json
 import os
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-from tiercel import _engine, dataset, hub, scratch
+from tiercel import _engine, canary_lists, dataset, hub, scratch
 from tiercel.auditing import outputs, page
 from tiercel.auditing.quotes import text_of, to_text
 from tiercel.budget import Budget
-from tiercel.canaries import LIST_NAME
 from tiercel.dataset.settings import ids_in
 from tiercel.dataset.tokenizer import ModelTokenizer, find_tokenizer
 from tiercel.display import open_display
@@ -36,7 +34,8 @@ def audit(model: str | os.PathLike[str], data: dataset.Names, **options: object)
         sets = {"data": dataset.find_sources(data)}
         if chosen.control:
             sets["control"] = dataset.find_unseen(chosen.control, is_secondary=True)
-        drafts = cleanup.enter_context(outputs.drafted(chosen.out))
+        read = (file for sources in sets.values() for each in sources for file in each.files)
+        drafts = cleanup.enter_context(outputs.drafted(chosen.out, read))
         budget, reporter = Budget(chosen.memory), Reporter(display)
         source = hub.find_model(os.fspath(model), budget)
         base = hub.find_model(os.fspath(chosen.base), budget) if chosen.base else None
@@ -45,7 +44,9 @@ def audit(model: str | os.PathLike[str], data: dataset.Names, **options: object)
             adapter=source.adapter,
             base=base and base.folder,
             base_adapter=base and base.adapter,
-            canary_file=chosen.canary_file or _own_canaries(source),
+            canary_file=canary_lists.for_audit(
+                chosen.canary_file, source.adapter or source.folder, reporter.warning
+            ),
             listing=drafts.listing,
             scratch=cleanup.enter_context(scratch.token_file(chosen.out)),
         )
@@ -82,11 +83,6 @@ class AuditReporter(InferenceReporter):
 
     def progress(self, phase: str, fraction: float) -> None:
         super().progress("decoding" if phase == "generating" else phase, fraction)
-
-
-def _own_canaries(source: hub.ModelSource) -> Path | None:
-    file = (source.adapter or source.folder) / LIST_NAME
-    return file if os.path.lexists(file) else None
 
 
 def _require_same_tokens(source: hub.ModelSource, base: hub.ModelSource, budget: Budget) -> None:

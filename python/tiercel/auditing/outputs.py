@@ -2,19 +2,22 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tiercel import scratch
+from tiercel import outputs, scratch
 from tiercel.auditing.page import SIGNATURE
 from tiercel.errors import RunError, UserError
 
 FIGURES, LISTING, REPORT = "audit.json", "audit-records.jsonl", "report.html"
-SIGNATURES = {FIGURES: '"tiercel-audit"', LISTING: '{"set":"data","record":', REPORT: SIGNATURE}
-SIGNED_WITHIN_BYTES = 256
+OPENINGS = {
+    FIGURES: '{\n  "format": "tiercel-audit"',
+    LISTING: '{"set":"data","record":',
+    REPORT: f"<!doctype html>{SIGNATURE}",
+}
 
 
 @dataclass(frozen=True)
@@ -40,11 +43,11 @@ class Drafts:
 
 
 @contextmanager
-def drafted(out: Path) -> Iterator[Drafts]:
+def drafted(out: Path, inputs: Iterable[object]) -> Iterator[Drafts]:
     """Refuses a folder that will not do, before any work is spent. The files are private."""
     if os.path.isfile(out):
         raise UserError(f"--out {out} is a file. Name a folder instead.")
-    _refuse_strangers(out)
+    _refuse_strangers(outputs.finish_save(out), inputs)
     with (
         scratch.token_file(out) as listing,
         scratch.token_file(out) as report,
@@ -53,18 +56,8 @@ def drafted(out: Path) -> Iterator[Drafts]:
         yield Drafts(out, listing, report, figures)
 
 
-def _refuse_strangers(out: Path) -> None:
-    for name, signature in SIGNATURES.items():
-        file = out / name
-        if os.path.lexists(file) and signature.encode() not in _start_of(file):
-            raise UserError(f"{file} is not from an audit. Move it, or choose another --out.")
-
-
-def _start_of(file: Path) -> bytes:
-    if not os.path.isfile(file) or not os.access(file, os.R_OK):
-        return b""
-    with file.open("rb") as stream:
-        return stream.read(SIGNED_WITHIN_BYTES)
+def _refuse_strangers(out: Path, inputs: Iterable[object] = ()) -> None:
+    outputs.check({out / name: text for name, text in OPENINGS.items()}, "--out", inputs, None)
 
 
 def _write(file: Path, text: str) -> None:

@@ -14,6 +14,12 @@ FINEST_LOSS = 1e-4
 WIDTH, HEIGHT = 720, 400
 LEFT, RIGHT, TOP, BOTTOM = 64, 696, 44, 352
 COLOURS = ("#2563eb", "#d9480f")
+OPENING = (
+    f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {HEIGHT}" '
+    'font-family="sans-serif" font-size="13" fill="#333" stroke-linejoin="round">'
+    "<title>Loss by step</title>"
+)
+"""It tells Tiercel's charts, of earlier releases too, from the user's."""
 
 Point = tuple[float, float]
 
@@ -58,9 +64,7 @@ def draw(curves: list[Curve]) -> str:
         return " ".join(f"{x(step)},{y(loss)}" for step, loss in points)
 
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {HEIGHT}" '
-        'font-family="sans-serif" font-size="13" fill="#333" stroke-linejoin="round">'
-        "<title>Loss by step</title>",
+        OPENING,
         f'<rect width="{WIDTH}" height="{HEIGHT}" fill="#fff"/>',
         f'<text x="{LEFT}" y="24" font-weight="bold">Loss</text>',
         f'<text x="{(LEFT + RIGHT) // 2}" y="{HEIGHT - 10}" text-anchor="middle">step</text>',

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import fields
 from typing import Any, TypeAlias
 
-from tiercel import values
+from tiercel import outputs, values
 from tiercel.errors import UserError
 from tiercel.options.base import OptionSet, spelled
 
@@ -52,7 +52,8 @@ def add_model_command(
             if not merged[needed]:
                 missing = source[0] if needed == "model" else "DATA"
                 raise UserError(f"{missing} is missing. Run: tiercel {name} {usage}")
-        return run(**merged)
+        with outputs.configured_by(given["config"]):
+            return run(**merged)
 
     parser.set_defaults(command=command)
     return parser

@@ -24,7 +24,7 @@ class MeasureOptions(OptionSet):
     )
     base: Path | None = option(AUDIT, path, "MODEL", "the model before fine-tuning")
     canary_file: Path | None = option(
-        AUDIT, path, "FILE", "the list of `train --canaries` (canaries.json in MODEL)"
+        AUDIT, path, "FILE", "the list of `train --canaries` (the one that MODEL names)"
     )
     max_extracted: float | None = option(
         AUDIT, real_number, "SHARE", "exit with 3 if it recites from more of the records than this"

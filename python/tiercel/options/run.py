@@ -13,7 +13,7 @@ RUN = "the run"
 @dataclass(frozen=True, kw_only=True)
 class RunOptions(OptionSet):
     out: Path = option(RUN, path, "DIR", "folder for the model, which train needs")
-    overwrite: bool | None = option(RUN, flag, "", "replace a model that DIR already holds")
+    overwrite: bool | None = option(RUN, flag, "", "replace a model or other files in DIR")
     from_scratch: bool | None = option(RUN, flag, "", "start from random weights")
     steps: int | None = option(RUN, whole_number, "N", "optimizer steps; the data repeats")
     epochs: float | None = option(RUN, real_number, "E", "passes over the data (from its size)")

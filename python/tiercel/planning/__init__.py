@@ -5,10 +5,11 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from tiercel import _engine, dataset, hub, resuming
+from tiercel import _engine, dataset, hub, outputs, resuming
 from tiercel.budget import Budget
 from tiercel.display import open_display
 from tiercel.errors import UserError
@@ -40,6 +41,8 @@ def plan(
         reporter = Reporter(display) if job is None else RankReporter(display, job)
         data = data if isinstance(data, str | os.PathLike) else list(data)
         chosen = resuming.resume(model, data, PlanOptions.parse(options), job, reporter).options
+        if chosen.html is not None:
+            _check_page(chosen.html, data, chosen)
         if chosen.cluster is None:
             text = _plan_here(os.fspath(model), data, chosen, reporter, job)
         else:
@@ -116,6 +119,18 @@ def _engine_values(
         if chosen.lora is not None:
             values["token_rows"] = choose_token_rows(tokens, budget, reporter, has_weights=False)
         yield values | {"tokens": tokens.path}
+
+
+def _check_page(file: Path, data: dataset.Names, chosen: PlanOptions) -> None:
+    from tiercel.planning.page import OPENING
+
+    if file.exists() and not (file.is_file() or file.is_dir()):  # A pipe or a terminal.
+        return
+    sources, held_out = dataset.find_splits(data, chosen) if data else ([], [])
+    inputs = chain(
+        *(each.files for each in sources + held_out), [chosen.chat_template, chosen.cluster]
+    )
+    outputs.check({file: OPENING}, "--html", inputs, bool(chosen.overwrite))
 
 
 def _write_page(file: Path, model: str, result: dict[str, Any], charts: dict[str, Any]) -> None:

@@ -5,6 +5,10 @@ from typing import Any
 from tiercel.charts.page import figure, key_figures, opening, safe, table
 from tiercel.planning import step_charts, text
 
+TITLE = "Training plan for "
+OPENING = opening(TITLE).partition("</title>")[0]
+"""It tells Tiercel's pages, of earlier releases too, from the user's."""
+
 
 def render(model: str, plan: text.Plan, charts: dict[str, Any]) -> str:
     figures = {
@@ -14,7 +18,7 @@ def render(model: str, plan: text.Plan, charts: dict[str, Any]) -> str:
         "Bottleneck": text.RESOURCES[plan["bottleneck"]].removeprefix("the "),
     }
     parts = [
-        opening(f"Training plan for {model}"),
+        opening(TITLE + model),
         f'<p class="{"notice" if plan["cluster"] else ""}">{safe(text.headline(plan))}</p>',
         key_figures(figures),
         "<table>",

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from tiercel import _engine, hub, values
+from tiercel import _engine, canary_lists, hub, outputs, values
 from tiercel.budget import Budget
 from tiercel.dataset.sources import PREPARED_NAME, Names, format_of
 from tiercel.dataset.template_source import DATE_ARGUMENT
@@ -31,6 +31,7 @@ class Resumed(Generic[Choices]):
     """Whether the run began under other rules for turning records into tokens."""
     facts: dict[str, str] | None = None
     """The `settings` of its manifest. None for a run that starts from the beginning."""
+    canary_key: int | None = None
 
 
 def resume(
@@ -42,12 +43,19 @@ def resume(
 ) -> Resumed[Choices]:
     """Checks the options once they are complete. All ranks get what the first one finds."""
     is_prepared = _is_prepared(data)
-    found = {} if job and job.rank else _find(os.fspath(model), is_prepared, given, reporter)
+    found: dict[str, Any] = {}
+    if not (job and job.rank):
+        _finish_saves(given)
+        found = _find(os.fspath(model), is_prepared, given, reporter)
+        if isinstance(given, Options) and (
+            given.canaries or found.get("options", {}).get("canaries")
+        ):
+            found |= _canary_key(given, reporter)
     if job:
         found = json.loads(job.exchange(json.dumps(found))[0])
-    if not found:
+    if "source" not in found:
         given.check()
-        return Resumed(given)
+        return Resumed(given, canary_key=found.get("canary_key"))
 
     taken = _left_open(given, found["options"])
     try:
@@ -60,7 +68,29 @@ def resume(
         options = replace(options, template_arg=arguments | {DATE_ARGUMENT: found["date"]})
     announce(given, options, found["source"], reporter)
     options.check()
-    return Resumed(options, found["rereads_data"], found["facts"])
+    return Resumed(options, found["rereads_data"], found["facts"], found.get("canary_key"))
+
+
+def _finish_saves(given: TrainingChoices) -> None:
+    if isinstance(given, Options):
+        outputs.finish_saves(given.for_engine())
+    elif given.out is not None:
+        outputs.finish_save(given.out)
+
+
+def _canary_key(given: Options, reporter: Reporter) -> dict[str, Any]:
+    run = _engine.find_stored_run(given.for_engine())
+    try:
+        key = canary_lists.key_of(run.model_files) if run else None
+    except canary_lists.LostListError as lost:
+        if not given.allow_changes:
+            raise UserError(f"{lost} Or go on with new canaries, with --allow-changes.") from None
+        reporter.warning(
+            "the run's list of canaries is lost, so it goes on with new ones. An audit will "
+            "understate their exposure, since the steps so far did not have them"
+        )
+        return {"canary_key": canary_lists.users_key(), "rereads_data": True}
+    return {"canary_key": canary_lists.users_key() if key is None else key}
 
 
 def _is_prepared(data: Names) -> bool:

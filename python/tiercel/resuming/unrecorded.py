@@ -9,7 +9,7 @@ from datetime import date
 from pathlib import Path
 
 from tiercel import _engine
-from tiercel.canaries import LIST_NAME
+from tiercel.canary_lists import LIST_NAME
 from tiercel.dataset.settings import read_settings
 from tiercel.dataset.template_source import date_for, find_templates
 from tiercel.hub import ModelSource

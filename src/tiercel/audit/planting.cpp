@@ -149,7 +149,7 @@ Canaries plant_canaries(const TrainOptions& options, const Planting& planting,
   // The canaries' own targets would hide data that has none, or loses many.
   open_batches(options.tokens, batches, {});
   const PackedFile packed(options.tokens, batches);
-  const uint64_t key = mix_bits(options.seed, packed.file.header().fingerprint);
+  const uint64_t key = mix_bits(options.seed, packed.file.header().fingerprint) ^ planting.key;
   Canaries canaries = draw_canaries(planting, batches.vocabulary, key);
   canaries.split = {batches.seed, batches.holdout};
   canaries.format.require_room(batches.row_length, std::ssize(planting.ending));

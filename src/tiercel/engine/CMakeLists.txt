@@ -9,6 +9,7 @@ target_sources(
           check/operation_products.cpp
           check/operation_trial.cpp
           check/tiny_run.cpp
+          cut_off_saves.cpp
           device_choice.cpp
           evaluation.cpp
           executor.cpp
@@ -19,6 +20,7 @@ target_sources(
           merge.cpp
           metrics_log.cpp
           model_source.cpp
+          output_files.cpp
           rank_trainer.cpp
           row_scorer.cpp
           run_defaults.cpp

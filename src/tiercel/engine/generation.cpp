@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "tiercel/core/hash.h"
+#include "tiercel/engine/cut_off_saves.h"
 #include "tiercel/engine/inference_run.h"
 #include "tiercel/plan/generation_programs.h"
 
@@ -151,6 +152,7 @@ std::vector<TokenIds> generate(const TrainOptions& options, const InferenceSite&
                                const GenerationOptions& generation,
                                std::span<const TokenIds> prompts) {
   if (site.job.ranks() > 1) throw UserError("generation runs in one process. Start just one.");
+  finish_inputs_saves(options, [&](const std::string& message) { site.observer.note(message); });
   check_generation(options, generation, prompts);
   if (prompts.empty()) return {};
   InferenceRun run(options, site);

@@ -7,6 +7,7 @@
 #include "tiercel/comm/agreement.h"
 #include "tiercel/core/host.h"
 #include "tiercel/engine/arena_budget.h"
+#include "tiercel/engine/cut_off_saves.h"
 #include "tiercel/engine/model_source.h"
 #include "tiercel/engine/run_report.h"
 #include "tiercel/engine/shard_transfer.h"
@@ -77,6 +78,7 @@ InferenceRun::InferenceRun(const TrainOptions& options, const InferenceSite& sit
 void InferenceRun::open_files() {
   const Warn warn_once =
       job_.rank() == 0 ? warnings_.sink() : [](const std::string& /*message*/) {};
+  finish_inputs_saves(options_, [&](const std::string& message) { observer_.note(message); });
   settings_ = resolve_scoring_settings(options_, job_.ranks());
   // Merged into bf16 weights, much of what an adapter has learned would be rounded away.
   if (!options_.adapter.empty()) {

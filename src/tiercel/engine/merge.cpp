@@ -1,19 +1,59 @@
 #include "tiercel/engine/merge.h"
 
 #include <algorithm>
+#include <fstream>
+#include <iomanip>
 
 #include "tiercel/core/stopwatch.h"
+#include "tiercel/engine/cut_off_saves.h"
 #include "tiercel/engine/model_source.h"
-#include "tiercel/engine/run_files.h"
+#include "tiercel/engine/output_files.h"
 #include "tiercel/model/lora.h"
+#include "tiercel/model/weights/merge_rounding.h"
 
 namespace tiercel {
 namespace {
 
 constexpr int64_t kBlockValues = int64_t{1} << 20;
+constexpr int kMostIdBytes = 100;
 constexpr double kProgressSeconds = 0.1;
+/// Of the adapter's change. An error of this size holds a hundredth of the change's energy.
+constexpr double kMostRoundingError = 0.1;
+
+std::string_view option_name(DType dtype) { return dtype == DType::bf16 ? "bf16" : "fp16"; }
+
+/// fp16 would be finer than bf16 at the same size, but `transformers` would then compute in it,
+/// which overflows in some models.
+DType dtype_that_keeps_adapter(const TrainOptions& options, const ModelConfig& config,
+                               WeightSource& merged, Observer& observer) {
+  const DType dtype = options.save_dtype.value_or(merged.dtype());
+  if (dtype == DType::f32) return dtype;
+  const double error =
+      merge_rounding_error(config, *open_weights(options.model, config), merged, dtype);
+  const std::string effect =
+      fmt::format("rounding to {} makes an error of {:.1f}% of the adapter's change",
+                  option_name(dtype), 100 * error);
+  if (options.save_dtype) {
+    if (error > kMostRoundingError)
+      observer.warning(effect + ". --save-dtype fp32 keeps all of it");
+    return dtype;
+  }
+  if (error <= kMostRoundingError) {
+    observer.note(fmt::format("Saving in the base's dtype, since {}.", effect));
+    return dtype;
+  }
+  observer.note(fmt::format("Saving in fp32, since {}. --save-dtype {} takes half the space.",
+                            effect, option_name(dtype)));
+  return DType::f32;
+}
 
 }  // namespace
+
+void keep_canary_id(const std::filesystem::path& source, ModelFolderOptions& folder) {
+  if (std::string id; std::ifstream(source / kCanaryIdName) >> std::setw(kMostIdBytes) >> id) {
+    folder.files.emplace(kCanaryIdName, id + '\n');
+  }
+}
 
 void write_model(const ModelConfig& config, WeightSource& weights, const ModelFolderOptions& folder,
                  std::string_view phase, Observer& observer) {
@@ -40,11 +80,15 @@ void write_model(const ModelConfig& config, WeightSource& weights, const ModelFo
 }
 
 void merge_adapter(const TrainOptions& options, Observer& observer) {
-  check_output(options);
+  finish_saves(options, [&](const std::string& message) { observer.note(message); });
+  check_model_output(options);
   const ModelConfig config = read_model_config(options.model);
   const auto weights = open_model_weights(
       options, config, [&](const std::string& message) { observer.warning(message); });
-  write_model(config, *weights, output_folder(options, *weights), "merging", observer);
+  ModelFolderOptions folder = output_folder(options, *weights);
+  folder.dtype = dtype_that_keeps_adapter(options, config, *weights, observer);
+  keep_canary_id(folder.adapter, folder);
+  write_model(config, *weights, folder, "merging", observer);
 }
 
 }  // namespace tiercel

@@ -10,6 +10,8 @@
 
 #include "tiercel/core/folder.h"
 #include "tiercel/engine/checkpoint/failure.h"
+#include "tiercel/engine/checkpoint/folder.h"
+#include "tiercel/model/weights/save_journal.h"
 #include "tiercel/model/weights/weights.h"
 
 namespace tiercel {
@@ -55,13 +57,13 @@ std::string published_path_name(const std::string& name, const std::filesystem::
 
 MetricsLog::MetricsLog(const std::filesystem::path& folder, Warn warn)
     : path_(folder / "metrics.jsonl"),
-      set_aside_(folder / "metrics.previous.jsonl"),
+      set_aside_(folder / kPreviousMetricsName),
       warn_(std::move(warn)),
       must_set_aside_(holds_model(folder)) {}
 
 MetricsLog::~MetricsLog() {
   std::error_code absent;
-  rename(set_aside_, path_, absent);
+  if (!has_recorded_save(path_.parent_path())) rename(set_aside_, path_, absent);
 }
 
 void MetricsLog::add(const StepMetrics& metrics) {

@@ -14,6 +14,7 @@
 #include "tiercel/engine/checkpoint/stored_options.h"
 #include "tiercel/engine/device_choice.h"
 #include "tiercel/engine/held_out.h"
+#include "tiercel/engine/output_files.h"
 #include "tiercel/engine/planning/layout_choice.h"
 #include "tiercel/engine/planning/plan_record.h"
 #include "tiercel/engine/planning/plan_watch.h"
@@ -25,11 +26,6 @@
 
 namespace tiercel {
 namespace {
-
-std::filesystem::path trace_path(std::filesystem::path path, int rank) {
-  if (rank > 0) path.replace_extension(fmt::format("rank{}{}", rank, path.extension().string()));
-  return path;
-}
 
 /// One rank's part of a training run, between the user's files and the training loop.
 class Run {
@@ -181,7 +177,7 @@ void check_training(const TrainOptions& options, int ranks) {
   TrainOptions without_data = with_stored_options(options, *make_single_process(), silent);
   without_data.tokens = without_data.eval_tokens = "";
   resolve_settings(without_data, ranks);
-  check_run_folder(options);
+  check_run_folder(options, ranks);
   // Under `auto` this waits for the ranks: starting the driver here would cost a launcher memory.
   if (options.device == DeviceChoice::cuda && ranks == 1) choose_device(options.device);
 }

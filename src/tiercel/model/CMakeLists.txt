@@ -15,9 +15,11 @@ target_sources(
           weights/conversion.cpp
           weights/exported_config.cpp
           weights/layout.cpp
+          weights/merge_rounding.cpp
           weights/model_writer.cpp
           weights/random_weights.cpp
           weights/safetensors.cpp
+          weights/save_journal.cpp
           weights/staging_folder.cpp
           weights/stored_adapter.cpp
           weights/stored_weights.cpp)

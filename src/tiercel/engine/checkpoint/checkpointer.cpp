@@ -11,6 +11,7 @@
 #include "tiercel/engine/checkpoint/room.h"
 #include "tiercel/engine/checkpoint/state_restorer.h"
 #include "tiercel/model/weights/fp16_check.h"
+#include "tiercel/model/weights/staging_folder.h"
 
 namespace tiercel {
 namespace {
@@ -263,7 +264,10 @@ void Checkpointer::save_model(ShardCollector& collector, bool saves_end,
   if (!may_stop) failure = try_last_resorts(failure, attempt);
   if (failure.empty()) return;
   if (files_.writer) files_.writer->discard();
-  const std::string rescued = describe_rescue(try_checkpoint(poll));
+  std::string rescued = describe_rescue(try_checkpoint(poll));
+  if (has_recorded_save(options_.out)) {
+    rescued = "Its files are whole, and the same command with --resume moves them into place.";
+  }
   throw RunError("the model could not be saved: {} {}", as_sentence(failure), rescued);
 }
 
@@ -355,15 +359,13 @@ void Checkpointer::complete_output(bool saves_end, const Executor::Poll& poll) {
   }
 }
 
-/// The draft of the record tells a resumed run that a model in `out`, whole or not, is its own.
+/// The record arrives with the model, so a resumed run never takes its result for its input.
 void Checkpointer::publish_model() {
-  write_manifest(options_.out / kRecordDraftName, manifest());
-  sync_folder(options_.out);
+  StagingFolder& staging = files_.writer->staging();
+  staging.write(kRecordName, format_manifest(manifest()));
+  logs_->join_save(staging);
   files_.writer->commit();
   logs_->commit();
-  sync_folder(options_.out);
-  move_into_place(options_.out / kRecordDraftName, options_.out / kRecordName);
-  sync_folder(options_.out);
 }
 
 Manifest Checkpointer::manifest() const {

@@ -2,7 +2,9 @@
 
 #include "tiercel/engine/checkpoint/finder.h"
 #include "tiercel/engine/checkpoint/stored_state.h"
+#include "tiercel/engine/cut_off_saves.h"
 #include "tiercel/engine/merge.h"
+#include "tiercel/engine/output_files.h"
 #include "tiercel/engine/run_files.h"
 #include "tiercel/model/lora.h"
 #include "tiercel/model/weights/adapter_config.h"
@@ -51,12 +53,21 @@ Checkpoint find(const fs::path& folder, Observer& observer) {
 }  // namespace
 
 int64_t export_checkpoint(const TrainOptions& options, Observer& observer) {
+  finish_saves(options, [&](const std::string& message) { observer.note(message); });
   check_output(options);
   const Checkpoint checkpoint = find(options.model, observer);
+  check_model_output({.model = checkpoint.folder / kModelFilesName,
+                      .out = options.out,
+                      .overwrite = options.overwrite});
+  if (std::error_code absent;
+      equivalent(checkpoint.folder / kModelFilesName, options.out, absent)) {
+    throw UserError("{} is a part of the checkpoint. Choose another --out.", options.out.string());
+  }
   ModelFolderOptions folder{.source = checkpoint.folder / kModelFilesName,
                             .target = options.out,
                             .dtype = options.save_dtype.value_or(checkpoint.manifest.save_dtype),
                             .centring = centring_in(checkpoint.manifest.facts)};
+  keep_canary_id(folder.source, folder);
   ModelConfig config = read_model_config(folder.source);
   if (const fs::path path = folder.source / kAdapterConfigName; exists(path)) {
     const AdapterConfig adapter = read_adapter_config(folder.source);

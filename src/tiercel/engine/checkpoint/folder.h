@@ -7,9 +7,11 @@
 
 namespace tiercel {
 
-/// In `out`: the manifest of a finished run, and the same while its model is being put in place.
+/// In `out`: the manifest of a finished run, the plan, and the metrics of a model that is still to
+/// be replaced.
 inline constexpr std::string_view kRecordName = "tiercel-run.json";
-inline constexpr std::string_view kRecordDraftName = ".tiercel-run.json";
+inline constexpr std::string_view kPlanName = "plan.json";
+inline constexpr std::string_view kPreviousMetricsName = "metrics.previous.jsonl";
 
 /// In a checkpoint.
 inline constexpr std::string_view kMetricsName = "metrics.jsonl";

@@ -11,6 +11,8 @@
 #include "tiercel/engine/checkpoint/changes.h"
 #include "tiercel/engine/checkpoint/state_file.h"
 #include "tiercel/engine/checkpoint/stored_options.h"
+#include "tiercel/engine/cut_off_saves.h"
+#include "tiercel/engine/output_files.h"
 #include "tiercel/engine/run_files.h"
 #include "tiercel/model/json_object.h"
 #include "tiercel/model/weights/centring.h"
@@ -59,8 +61,7 @@ bool continues_in_place(const TrainOptions& options) {
   std::error_code absent;
   if (options.checkpoints.resume_from.empty()) {
     return options.checkpoints.resume &&
-           (!steps.empty() || exists(options.out / kRecordName, absent) ||
-            exists(options.out / kRecordDraftName, absent));
+           (!steps.empty() || exists(options.out / kRecordName, absent));
   }
   const fs::path chosen = chosen_folder(options);
   // Only the first host's folder has the manifest.
@@ -72,27 +73,42 @@ bool continues_in_place(const TrainOptions& options) {
       steps.empty() ? "" : fmt::format(", or one of the steps {}", fmt::join(steps, ", ")));
 }
 
-void check_content(const TrainOptions& options) {
-  if (continues_in_place(options)) return;
-  check_output(options);
-  if (options.overwrite || CheckpointFolder(options.out).steps().empty()) return;
-  throw UserError(
-      "{} holds the checkpoints of an earlier run. Continue that with --resume, choose another "
-      "--out, or discard them with --overwrite.",
-      options.out.string());
+void check_content(const TrainOptions& options, int ranks) {
+  const std::optional<OutputFiles> outputs = outputs_of_run(options, ranks);
+  if (!continues_in_place(options)) {
+    check_output(options);
+    if (!options.overwrite && !CheckpointFolder(options.out).steps().empty()) {
+      throw UserError(
+          "{} holds the checkpoints of an earlier run. Continue that with --resume, choose another "
+          "--out, or discard them with --overwrite.",
+          options.out.string());
+    }
+  }
+  if (outputs) outputs->require_replaceable(options.overwrite);
+}
+
+/// Hosts may have folders of their own. The first rank goes ahead, in case there are no locks.
+const TrainOptions& with_saves_finished(const TrainOptions& options, Communicator& job,
+                                        Observer& observer) {
+  for (const bool is_turn : {job.rank() == 0, job.rank() != 0}) {
+    refuse_together(job, [&] {
+      if (is_turn) finish_saves(options, [&](const std::string& text) { observer.note(text); });
+    });
+  }
+  return options;
 }
 
 }  // namespace
 
-void check_run_folder(const TrainOptions& options) {
+void check_run_folder(const TrainOptions& options, int ranks) {
   check_choices(options.checkpoints);
   require_unclaimed(options.out);
-  check_content(options);
+  check_content(options, ranks);
 }
 
 Resumption::Resumption(const TrainOptions& options, const Device* device, Communicator& job,
                        Observer& observer)
-    : options_(with_stored_options(options, job, observer)),
+    : options_(with_stored_options(with_saves_finished(options, job, observer), job, observer)),
       job_(job),
       observer_(observer),
       claim_(options.out, job, on_any_rank(job, options_.checkpoints.every_steps != 0)),
@@ -106,7 +122,7 @@ Resumption::Resumption(const TrainOptions& options, const Device* device, Commun
                            {"--keep-checkpoints", fmt::format("{}", wishes.keep)}});
   refuse_together(job, [&] {
     check_choices(wishes);
-    if (job.rank() == 0) check_content(options);
+    if (job.rank() == 0) check_content(options, job.ranks());
   });
   if (!wishes.resume_from.empty()) {
     open_chosen();
@@ -131,8 +147,6 @@ void Resumption::find_newest() {
   if (on_any_rank(job_, job_.rank() == 0 && holds_model(options_.out))) {
     record_ = read_record(options_.out / kRecordName, job_);
     if (record_ && !options_.checkpoints.allow_changes) return;
-    record_is_draft_ = !record_;
-    if (record_is_draft_) record_ = read_record(options_.out / kRecordDraftName, job_);
   }
   checkpoint_ = newest_checkpoint(CheckpointFolder(options_.out), job_, observer_);
   is_own_ = checkpoint_.has_value();
@@ -177,7 +191,8 @@ void Resumption::compare(const std::vector<Fact>& facts, int64_t steps) {
   identity_.steps = steps;
   identity_.facts = stored_facts(facts);
   const bool allowed = options_.checkpoints.allow_changes;
-  if (record_ && !record_is_draft_ && Changes(record_->facts, facts).empty()) {
+  if (record_ && Changes(record_->facts, facts).empty()) {
+    if (claim_.is_keeper()) remove_abandoned_scratch(options_.out);
     return observer_.ended(
         {.step = record_->progress.step, .loss = record_->progress.loss, .had_finished = true});
   }

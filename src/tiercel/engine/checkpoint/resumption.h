@@ -13,7 +13,7 @@ namespace tiercel {
 
 /// Throws a UserError for options of checkpoints that cannot work, and for an `out` that is in use
 /// or holds what the run would destroy unasked. It is quick, and writes nothing.
-void check_run_folder(const TrainOptions& options);
+void check_run_folder(const TrainOptions& options, int ranks);
 
 /// Where a run starts: at the beginning, at a checkpoint, or at its end. It holds the claim on
 /// `out`. All ranks make the same calls, and all throw the same UserError.
@@ -58,7 +58,6 @@ class Resumption {
   std::optional<Checkpoint> checkpoint_;
   bool is_own_ = false;
   std::optional<Manifest> record_;
-  bool record_is_draft_ = false;
   bool is_being_planned_ = false;
 };
 

@@ -5,6 +5,7 @@
 #include "tiercel/core/folder.h"
 #include "tiercel/engine/checkpoint/failure.h"
 #include "tiercel/engine/checkpoint/state_file.h"
+#include "tiercel/model/weights/staging_folder.h"
 #include "tiercel/model/weights/weights.h"
 
 namespace tiercel {
@@ -33,6 +34,11 @@ void RunLogs::continue_from(const Checkpoint& checkpoint) {
 
 void RunLogs::add(const StepMetrics& metrics) { metrics_.add(metrics); }
 
+void RunLogs::join_save(StagingFolder& staging) const {
+  staging.write(kPlanName, plan_json_);
+  staging.displace(kPreviousMetricsName);
+}
+
 void RunLogs::commit() {
   metrics_.commit();
   may_write_plan_ = true;
@@ -58,7 +64,7 @@ std::string RunLogs::catch_up(bool syncs) {
 }
 
 void RunLogs::write_plan() {
-  const std::filesystem::path path = site_.path() / "plan.json";
+  const std::filesystem::path path = site_.path() / kPlanName;
   if (!may_write_plan_ || (has_written_plan_ && exists(path))) return;
   const std::filesystem::path draft = site_.path() / ".plan.json";
   try {

@@ -8,6 +8,8 @@
 
 namespace tiercel {
 
+class StagingFolder;
+
 /// The plan with its paths as plan.json gives them.
 RunPlan as_published(RunPlan plan, const std::filesystem::path& out);
 
@@ -28,6 +30,8 @@ class RunLogs {
   std::string write() { return catch_up(false); }
   std::string write_and_sync() { return catch_up(true); }
 
+  /// Has the plan and the metrics become the folder's together with the model.
+  void join_save(StagingFolder& staging) const;
   /// Says that the run's model is saved.
   void commit();
 

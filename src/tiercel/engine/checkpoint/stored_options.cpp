@@ -28,17 +28,15 @@ std::optional<StoredRun> run_of_checkpoint(const fs::path& folder) {
   return read_run(folder / kManifestName, folder, folder / kModelFilesName);
 }
 
-std::optional<StoredRun> run_of_record(const fs::path& out, std::string_view name) {
-  return holds_model(out) ? read_run(out / name, out / name, out) : std::nullopt;
-}
-
 std::optional<StoredRun> newest_run(const fs::path& out) {
-  if (auto run = run_of_record(out, kRecordName)) return run;
+  if (holds_model(out)) {
+    if (auto run = read_run(out / kRecordName, out / kRecordName, out)) return run;
+  }
   const CheckpointFolder folder(out);
   for (std::vector<int64_t> steps = folder.steps(); !steps.empty(); steps.pop_back()) {
     if (auto run = run_of_checkpoint(folder.path_of(steps.back()))) return run;
   }
-  return run_of_record(out, kRecordDraftName);
+  return std::nullopt;
 }
 
 /// For a manifest that describes its adapter only for comparing.

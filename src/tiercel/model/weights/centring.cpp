@@ -65,6 +65,7 @@ class UncentringWriter final : public ModelWriter {
   bool is_intact() const override { return writer_->is_intact(); }
   void discard() override { writer_->discard(); }
   void start_again(DType dtype) override { writer_->start_again(dtype); }
+  StagingFolder& staging() override { return writer_->staging(); }
   void commit() override { writer_->commit(); }
 
  private:

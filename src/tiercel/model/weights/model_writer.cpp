@@ -33,7 +33,6 @@ constexpr auto kTokenizerFiles = std::to_array<std::string_view>(
      "chat_template.json", "additional_chat_templates"});
 constexpr std::string_view kConfigFile = "config.json";
 constexpr std::string_view kGenerationFile = "generation_config.json";
-constexpr std::string_view kCanariesFile = "canaries.json";
 constexpr const char* kShardPattern = "model-[0-9]*-of-[0-9]*.safetensors";
 
 /// The names in `folder` that match a shell pattern.
@@ -49,14 +48,15 @@ std::set<std::string> names_like(const fs::path& folder, const char* pattern) {
 
 /// The files that `transformers` or peft would read as part of the model that `folder` holds.
 std::set<std::string> files_of_model(const fs::path& folder, bool with_tokenizer) {
-  if (!holds_model(folder)) return {};
-  std::set<std::string> names = names_like(folder, kShardPattern);
+  std::set<std::string> names;
+  if (with_tokenizer) {
+    for (const std::string_view name : kTokenizerFiles) names.emplace(name);
+  }
+  if (!holds_model(folder)) return names;
+  names.merge(names_like(folder, kShardPattern));
   for (const std::string_view name :
        {kConfigFile, kSingleFileName, kGenerationFile, kAdapterConfigName, kAdapterFileName}) {
     names.emplace(name);
-  }
-  if (with_tokenizer) {
-    for (const std::string_view name : kTokenizerFiles) names.emplace(name);
   }
   try {
     for (const auto& [tensor, shard] : read_safetensors_index(folder / kIndexFileName)) {
@@ -118,8 +118,8 @@ class FolderWriter final : public ModelWriter {
         single_name_(config.lora ? kAdapterFileName : kSingleFileName),
         config_name_(config.lora ? kAdapterConfigName : kConfigFile) {
     std::error_code absent;
-    replaces_source_ =
-        fs::equivalent(config.lora ? options.adapter : options.source, options.target, absent);
+    replaces_source_ = fs::equivalent(options.source, options.target, absent) ||
+                       fs::equivalent(options.adapter, options.target, absent);
     for (const DType dtype : {DType::f32, DType::bf16, DType::f16}) {
       configs_[dtype] = config.lora ? exported_adapter_config(config, options.base)
                                     : exported_config(options.source, config, dtype);
@@ -181,30 +181,22 @@ class FolderWriter final : public ModelWriter {
     stage(dtype);
   }
 
+  StagingFolder& staging() override { return staging_.value(); }
+
   void commit() override {
     TIERCEL_ASSERT(staging_.has_value() && unwritten_values_ == 0);
     sync_staged_files();
     const fs::path& target = staging_->target();
-    std::set<std::string> stale = files_of_model(target, has_tokenizer_);
     // A model that never saw the old one's canaries would seem to have kept them secret.
-    if (!stale.empty() && !replaces_source_) stale.emplace(kCanariesFile);
-    // Without an index, a mixture of old and new shards cannot load.
-    fs::remove(target / kIndexFileName);
-    // A model that replaces its own source keeps its configuration, which a resumed run needs.
-    if (!replaces_source_) {
-      for (const std::string_view name : {kConfigFile, kAdapterConfigName})
-        fs::remove(target / name);
+    if (holds_model(target) && (!replaces_source_ || exists(staging_->path() / kCanaryIdName))) {
+      staging_->displace(kCanaryIdName);
+      staging_->displace(kCanaryListName);
     }
-    sync_folder(target);
-    for (const std::string& name : names_like(staging_->path(), "*")) {
-      if (name != kIndexFileName && name != config_name_) staging_->publish(name);
-      stale.erase(name);
-    }
-    if (shards_.size() > 1) staging_->publish(kIndexFileName);
-    for (const std::string& name : stale) fs::remove_all(target / name);
-    sync_folder(target);
-    staging_->publish(config_name_);
-    sync_folder(target);
+    // Weights that lost their adapter, or a mixture of shards, would load without complaint.
+    staging_->commit({.keys = {std::string(kConfigFile), std::string(kAdapterConfigName),
+                               std::string(kIndexFileName)},
+                      .removed = files_of_model(target, has_tokenizer_),
+                      .in_place = replaces_source_});
     staging_.reset();
   }
 
@@ -317,6 +309,21 @@ std::unique_ptr<ModelWriter> create_model_folder(const ModelConfig& config,
                     options.target.string());
   }
   return uncentring_writer(std::make_unique<FolderWriter>(config, options), options.centring);
+}
+
+std::set<std::string> names_replaced_by_model(const fs::path& source, const fs::path& adapter,
+                                              const fs::path& target) {
+  const auto is_given = [&](std::string_view name) {
+    std::error_code absent;
+    return exists(source / name, absent) || (!adapter.empty() && exists(adapter / name, absent));
+  };
+  const bool with_tokenizer = std::ranges::any_of(kTokenizerFiles, is_given);
+  std::set<std::string> names = files_of_model(target, with_tokenizer);
+  // A chat template brings stop tokens.
+  if (with_tokenizer || is_given(kGenerationFile)) names.emplace(kGenerationFile);
+  if (holds_model(target))
+    names.insert({std::string(kIndexFileName), std::string(kCanaryListName)});
+  return names;
 }
 
 bool holds_model(const fs::path& folder) {

@@ -29,7 +29,8 @@ bool names_open_folder(const fs::path& path, int descriptor) {
 }  // namespace
 
 StagingFolder::StagingFolder(fs::path target)
-    : target_(std::move(target)), path_(target_ / ".tiercel-partial") {
+    : target_(std::move(target)), path_(target_ / kStagingName) {
+  finish_recorded_save(target_);
   std::error_code error;
   made_target_ = fs::create_directories(target_, error);
   if (!error) fs::create_directory(path_, error);
@@ -39,7 +40,8 @@ StagingFolder::StagingFolder(fs::path target)
                     target_.string(), error ? error.message() : system_message(errno));
   }
   // The lock ends with its process. A file system that has no locks goes without this check.
-  if (flock(lock_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+  if ((flock(lock_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) ||
+      has_recorded_save(target_)) {
     close(lock_);
     throw UserError("another run is writing a model to {}. Wait for it, or choose another folder.",
                     target_.string());
@@ -51,7 +53,7 @@ StagingFolder::StagingFolder(fs::path target)
 
 StagingFolder::~StagingFolder() {
   // The target may have been removed, and be another run's by now.
-  if (names_open_folder(path_, lock_)) {
+  if (names_open_folder(path_, lock_) && !has_recorded_save(target_)) {
     std::error_code ignored;
     fs::remove_all(path_, ignored);
     if (made_target_) rmdir(target_.c_str());
@@ -65,13 +67,11 @@ void StagingFolder::write(const fs::path& name, std::string_view text) const {
   file.sync();
 }
 
-void StagingFolder::publish(const fs::path& name) const {
-  if (fs::is_directory(path_ / name)) {
-    sync_folder(path_ / name);
-    std::error_code reported_next;
-    fs::remove_all(target_ / name, reported_next);
-  }
-  move_into_place(path_ / name, target_ / name);
+void StagingFolder::commit(Replacement replacement) const {
+  if (!names_open_folder(path_, lock_)) throw RunError("{} has vanished", path_.string());
+  replacement.removed.insert(displaced_.begin(), displaced_.end());
+  commit_staged_files(target_, replacement);
+  if (made_target_ && access((target_ / "..").c_str(), R_OK) == 0) sync_folder(target_ / "..");
 }
 
 }  // namespace tiercel

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <map>
 #include <memory>
+#include <set>
 #include <span>
 #include <string>
 
@@ -13,6 +14,8 @@
 #include "tiercel/model/tensors.h"
 
 namespace tiercel {
+
+class StagingFolder;
 
 /// A rectangle of a tensor, in the orientation of `shape_of`. Its values are row-major.
 struct TensorBlock {
@@ -94,7 +97,10 @@ class ModelWriter {
   virtual void discard() = 0;
   /// Discards, and starts a folder in `dtype`, which needs all blocks again.
   virtual void start_again(DType dtype) = 0;
-  /// The configuration comes last, so the folder never loads as a part or a mixture of models.
+  /// Until `commit`: for further files, which arrive together with the model.
+  virtual StagingFolder& staging() = 0;
+  /// The configuration comes last, so the folder never loads as a part or a mixture of models. If
+  /// this is cut off, `finish_recorded_save` ends it, or the old model is still whole.
   virtual void commit() = 0;
 };
 
@@ -104,5 +110,14 @@ std::unique_ptr<ModelWriter> create_model_folder(const ModelConfig& config,
 
 /// Whether `folder` has weights, an adapter or a config.json that a new model would replace.
 bool holds_model(const std::filesystem::path& folder);
+
+/// The names in `target` that a model made from `source` and `adapter` may replace or remove.
+std::set<std::string> names_replaced_by_model(const std::filesystem::path& source,
+                                              const std::filesystem::path& adapter,
+                                              const std::filesystem::path& target);
+
+/// In a model's folder: the name of its list of canaries, and the list itself where it lies there.
+inline constexpr std::string_view kCanaryIdName = "canaries.id";
+inline constexpr std::string_view kCanaryListName = "canaries.json";
 
 }  // namespace tiercel

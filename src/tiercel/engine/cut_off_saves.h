@@ -1,0 +1,25 @@
+#pragma once
+
+#include <filesystem>
+
+#include "tiercel/core/error.h"
+#include "tiercel/engine/train_options.h"
+
+// A command calls these before it reads anything of a folder. They tell `note` what they did.
+
+namespace tiercel {
+
+/// Finishes a save that was cut off in `folder`, or throws a UserError.
+void finish_save_in(const std::filesystem::path& folder, const Warn& note);
+
+/// The same for the model and the adapter.
+void finish_inputs_saves(const TrainOptions& options, const Warn& note);
+
+/// The same for those and `out`. If that was a save in place to `out`, it then
+/// refuses to overwrite it anew: the command is most likely the same, and would apply twice.
+void finish_saves(const TrainOptions& options, const Warn& note);
+
+/// Removes the scratch that a killed run left in `out`, where no further run will come to do so.
+void remove_abandoned_scratch(const std::filesystem::path& out);
+
+}  // namespace tiercel
