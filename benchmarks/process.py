@@ -29,6 +29,11 @@ class Child:
         )
 
 
+def _variables(environment: Mapping[str, str] | None) -> dict[str, str]:
+    """No benchmark looks for the credentials of a cloud machine."""
+    return {**os.environ, "AWS_EC2_METADATA_DISABLED": "true", **(environment or {})}
+
+
 @contextmanager
 def started(
     command: Sequence[object], log: Path, environment: Mapping[str, str] | None = None
@@ -39,7 +44,7 @@ def started(
         process = subprocess.Popen(
             words,
             cwd=ROOT,
-            env={**os.environ, **(environment or {})},
+            env=_variables(environment),
             stdin=subprocess.DEVNULL,
             stdout=file,
             stderr=file,
@@ -56,7 +61,7 @@ def started(
 
 def output_of(command: Sequence[object], environment: Mapping[str, str] | None = None) -> str:
     words = list(map(str, command))
-    variables = {**os.environ, **(environment or {})}
+    variables = _variables(environment)
     result = subprocess.run(words, cwd=ROOT, env=variables, capture_output=True, text=True)
     if result.returncode != 0:
         raise BenchmarkError(f"{shlex.join(words)} failed:\n{result.stderr}")

@@ -17,6 +17,7 @@ nanobind_add_module(_engine NB_SUPPRESS_WARNINGS
   options.cpp
   outputs.cpp
   planning.cpp
+  s3.cpp
   training.cpp
 )
 tiercel_compile_by_folder(_engine)

@@ -22,6 +22,7 @@ void bind_module_grid(nb::module_& module);
 void bind_optimizer(nb::module_& module);
 void bind_outputs(nb::module_& module);
 void bind_planning(nb::module_& module);
+void bind_s3(nb::module_& module);
 void bind_stored_runs(nb::module_& module);
 void bind_training(nb::module_& module);
 

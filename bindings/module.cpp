@@ -40,6 +40,7 @@ NB_MODULE(_engine, module) {
   bind_optimizer(module);
   bind_outputs(module);
   bind_planning(module);
+  bind_s3(module);
   bind_stored_runs(module);
   bind_training(module);
 }

@@ -25,7 +25,14 @@ void bind_plan(nb::module_& module) {
       .def_ro("memory_bytes", &StatePlacement::memory_bytes)
       .def_ro("storage_bytes", &StatePlacement::storage_bytes);
 
+  nb::class_<S3Traffic>(module, "S3Traffic")
+      .def_ro("write_bytes", &S3Traffic::write_bytes)
+      .def_ro("write_requests", &S3Traffic::write_requests)
+      .def_ro("read_bytes", &S3Traffic::read_bytes)
+      .def_ro("read_requests", &S3Traffic::read_requests);
+
   nb::class_<PlannedPath>(module, "PlannedPath")
+      .def_ro("s3", &PlannedPath::s3)
       .def_prop_ro("name", [](const PlannedPath& path) { return to_python(path.name); })
       .def_ro("read_bytes_per_second", &PlannedPath::read_bytes_per_second)
       .def_ro("write_bytes_per_second", &PlannedPath::write_bytes_per_second)

@@ -265,6 +265,7 @@ class OffloadedAdamW:
     ) -> None: ...
 
 def offload_folder(path: str, /) -> str | None: ...
+def check_offload_path(path: str, /) -> None: ...
 def tensor_checksum(tensor: object, /) -> int: ...
 
 # bindings/outputs.cpp
@@ -294,8 +295,21 @@ class StatePlacement:
     memory_bytes: int
     storage_bytes: int
 
+class S3Keyring:
+    def is_in_use(self) -> bool: ...
+    def renew(self, key_id: str, secret: str, token: str, /) -> None: ...
+    def advise(self, advice: str, /) -> None: ...
+    def report_refusals_to(self, descriptor: int, /) -> None: ...
+
+class S3Traffic:
+    write_bytes: float
+    write_requests: float
+    read_bytes: float
+    read_requests: float
+
 class PlannedPath:
     name: str
+    s3: S3Traffic
     read_bytes_per_second: float
     write_bytes_per_second: float
     share: float

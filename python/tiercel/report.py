@@ -12,6 +12,7 @@ from tiercel._engine import Evaluation, RunEnd, RunPlan, StepMetrics, format_byt
 from tiercel.charts import RunCharts
 from tiercel.display import Display, Status
 from tiercel.eval_result import EvalResult
+from tiercel.s3.traffic import describe_traffic
 from tiercel.stopping import Ending, StopSignals
 
 RECENT_STEPS = 20
@@ -147,6 +148,11 @@ def describe_plan(plan: RunPlan) -> str:
         f"write {format_rate(path.write_bytes_per_second)}"
         for path in plan.paths
     ]
+    for path in plan.paths:
+        if (s3 := path.s3).write_bytes:
+            figures = s3.write_bytes, s3.write_requests, s3.read_bytes, s3.read_requests
+            for index, line in enumerate(describe_traffic(path.name, *figures)):
+                lines.append(f"{'' if index else 'S3':<9}{line}")
     if plan.paths:
         lines.append(
             f"Writes   {format_terabytes(plan.run_write_bytes)} to storage over the run\n"

@@ -18,6 +18,7 @@ from tiercel.ranks.inputs import Inputs
 from tiercel.ranks.job import RankReporter, count_ranks, launched
 from tiercel.ranks.running import run_prepared
 from tiercel.report import Reporter
+from tiercel.s3.expiry import before_credentials_expire
 from tiercel.stopping import handling_signals
 from tiercel.token_rows import choose_token_rows, stored_token_rows
 
@@ -53,7 +54,7 @@ def train(model: AnyPath, data: AnyPath | Iterable[AnyPath], **options: object) 
         stops.wants_checkpoint = chosen.save_every != 0
         more = {
             "base_name": os.path.expanduser(model),
-            "deadline": find_deadline(chosen),
+            "deadline": before_credentials_expire(find_deadline(chosen), chosen, reporter.warning),
             "take_stored_options": False,
             "rereads_data": resumed.rereads_data,
         }

@@ -11,6 +11,7 @@ add_link_options(-fsanitize=fuzzer,address,undefined)
 set(sources
     core/error.cpp
     core/file.cpp
+    core/interruption.cpp
     core/units.cpp
     data/batches.cpp
     data/packed_part.cpp
@@ -28,7 +29,9 @@ set(sources
     model/weights/safetensors.cpp
     store/checksum.cpp
     store/lease.cpp
-    store/s3/profile.cpp
+    store/s3/bucket.cpp
+    store/s3/keyring.cpp
+    store/s3/listing.cpp
     store/s3/remedy.cpp
     store/s3/request.cpp
     store/s3/scratch_prefix.cpp

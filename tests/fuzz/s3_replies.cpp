@@ -33,7 +33,6 @@ class ScriptedClient final : public S3Client {
     done(std::move(response));
   }
   void cancel() override {}
-  void set_credentials(S3Credentials /*credentials*/) override {}
 };
 
 }  // namespace
@@ -42,11 +41,7 @@ std::unique_ptr<S3Client> S3Client::open(S3Settings /*settings*/) {
   return std::make_unique<ScriptedClient>();
 }
 
-std::future<S3Response> S3Client::launch(S3Request request) {
-  std::promise<S3Response> response;
-  start(std::move(request), [&](S3Response value) { response.set_value(std::move(value)); });
-  return response.get_future();
-}
+S3Response S3Client::await(std::future<S3Response> response) { return response.get(); }
 
 void testing::parse(std::string_view input) {
   static const bool kHasSettings = [] {
@@ -56,7 +51,7 @@ void testing::parse(std::string_view input) {
   }();
   TIERCEL_ASSERT(kHasSettings);
   unread = input;
-  const ScratchPrefix scratch("s3://bucket/prefix", [](const std::string& /*message*/) {});
+  const ScratchPrefix scratch("s3://bucket/prefix", [](const std::string& /*message*/) {}, {});
 }
 
 }  // namespace tiercel

@@ -16,6 +16,7 @@ def _isolated_environment(tmp_path_factory):
         patch.setenv("PYTHONPATH", str(Path(__file__).parents[2] / "python"), prepend=os.pathsep)
         patch.setenv("TIERCEL_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         yield
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from tiercel._engine import format_bytes
 from tiercel.report import counted, describe_batching, format_rate, format_terabytes
+from tiercel.s3.traffic import describe_traffic
 
 Plan = dict[str, Any]
 Table = list[list[str]]
@@ -65,6 +66,10 @@ def facts(plan: Plan) -> list[tuple[str, str]]:
         )
         for path in plan["paths"]
     ]
+    for path in plan["paths"]:
+        if "s3" in path:
+            lines = describe_traffic(path["name"], **path["s3"])
+            rows += [("" if index else "S3", line) for index, line in enumerate(lines)]
     if plan["paths"]:
         rows.append(("Writes", f"{format_terabytes(plan['run_write_bytes'])} over the run"))
     return rows

@@ -19,11 +19,20 @@ struct StatePlacement {
   int64_t storage_bytes = 0;
 };
 
+/// An estimate, over the whole run and all ranks.
+struct S3Traffic {
+  double write_bytes = 0;
+  double write_requests = 0;
+  double read_bytes = 0;
+  double read_requests = 0;
+};
+
 struct PlannedPath {
   std::string name;
   double read_bytes_per_second = 0;
   double write_bytes_per_second = 0;
   double share = 0;
+  S3Traffic s3;  ///< Zero for a folder.
 };
 
 /// What a run will do, known before the weights are loaded.

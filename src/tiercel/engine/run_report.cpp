@@ -8,6 +8,7 @@
 #include "tiercel/engine/arena_budget.h"
 #include "tiercel/model/lora.h"
 #include "tiercel/plan/names.h"
+#include "tiercel/store/s3/s3_path.h"
 
 namespace tiercel {
 namespace {
@@ -49,6 +50,27 @@ struct RankPlan {
   int64_t arena_bytes = 0;
   int64_t run_write_bytes = 0;
 };
+
+/// Takes every rank to move as much as this one.
+S3Traffic estimate_s3_traffic(const RunSchedules& schedules, int64_t steps, int ranks,
+                              double share) {
+  S3Traffic traffic;
+  const auto add = [&](const Schedule& schedule, int64_t runs) {
+    const double times = static_cast<double>(runs) * ranks;
+    for (const Queue queue : {Queue::write, Queue::read}) {
+      const bool writes = queue == Queue::write;
+      for (const Entry& entry : schedule.queue(queue)) {
+        (writes ? traffic.write_bytes : traffic.read_bytes) +=
+            times * share * static_cast<double>(entry.bytes);
+        (writes ? traffic.write_requests : traffic.read_requests) +=
+            times * expected_s3_requests(entry.bytes, share);
+      }
+    }
+  };
+  add(schedules.load, 1);
+  for (const auto& [schedule, runs] : schedules.step.parts) add(schedule, runs * steps);
+  return traffic;
+}
 
 }  // namespace
 
@@ -121,6 +143,10 @@ RunPlan report_plan(const Hardware& hardware, const Settings& settings, const Bu
   for (const PathStatus& path : hardware.store.paths()) {
     report.paths.push_back(
         {path.name, path.read_bytes_per_second, path.write_bytes_per_second, path.share});
+    if (path.name.starts_with("s3://")) {
+      report.paths.back().s3 =
+          estimate_s3_traffic(planned.plan.schedules, steps, hardware.job.ranks(), path.share);
+    }
   }
   return report;
 }

@@ -20,6 +20,7 @@ namespace {
 constexpr size_t kScratchDigits = 16;
 constexpr std::string_view kFormatLine = "tiercel-lease 1\n";
 constexpr std::string_view kUnknownHost = "unknown";
+constexpr int64_t kSilentSeconds = 900;
 
 /// Equal for two processes only if a process id means the same to both.
 std::string host_identity() {
@@ -96,6 +97,19 @@ bool is_abandoned(std::string_view lease, int64_t age_seconds) {
   if (host == kUnknownHost || host != host_identity()) return expired;
   // A stopped process renews nothing, and yet it will want its scratch when it continues.
   return has_ended(pid, start_ticks).value_or(expired);
+}
+
+void SilentScratch::note(std::string name, int64_t age_seconds) {
+  if (age_seconds > kSilentSeconds) names_.push_back(std::move(name));
+}
+
+void SilentScratch::tell(const std::string& path, const Warn& warn) const {
+  if (names_.empty()) return;
+  warn(fmt::format(
+      "offload path {} holds scratch that no run has renewed lately: {}{}. It is kept for {} days, "
+      "in case its run is only suspended. If that has ended, delete it to free the space.",
+      path, names_[0], names_.size() > 1 ? fmt::format(" and {} more", names_.size() - 1) : "",
+      kLeaseSeconds / (24 * 3600)));
 }
 
 LeaseRenewal::LeaseRenewal(std::function<void()> renew, double period_seconds)

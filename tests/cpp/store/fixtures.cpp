@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 #include <future>
 #include <random>
@@ -66,6 +67,20 @@ std::string lease_of_ended_process() {
   std::string lease = own_lease();
   const std::string own_line = fmt::format("\npid {}\n", getpid());
   return lease.replace(lease.find(own_line), own_line.size(), fmt::format("\npid {}\n", child));
+}
+
+ScopedVariables::ScopedVariables(const Values& values) {
+  for (const auto& [name, value] : values) {
+    const char* const before = std::getenv(name.c_str());
+    before_[name] = before == nullptr ? std::nullopt : std::optional<std::string>(before);
+    setenv(name.c_str(), value.c_str(), 1);
+  }
+}
+
+ScopedVariables::~ScopedVariables() {
+  for (const auto& [name, value] : before_) {
+    value ? setenv(name.c_str(), value->c_str(), 1) : unsetenv(name.c_str());
+  }
 }
 
 void StoreTest::open(std::vector<std::string> paths, int host_ranks) {

@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -35,6 +36,18 @@ inline constexpr const char* kLeaseOfAnotherHost =
 
 /// The lease of a process of this host that has exited.
 std::string lease_of_ended_process();
+
+/// Sets environment variables for as long as it lives.
+class ScopedVariables {
+ public:
+  using Values = std::map<std::string, std::string>;
+
+  explicit ScopedVariables(const Values& values);
+  ~ScopedVariables();
+
+ private:
+  std::map<std::string, std::optional<std::string>> before_;
+};
 
 /// A store whose every path is behind a FaultyPath, with transfers that wait.
 class StoreTest : public ::testing::Test {

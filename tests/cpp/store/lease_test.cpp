@@ -51,6 +51,33 @@ TEST_F(Lease, ThatMayBeAliveOrIsNotOursKeepsItsScratch) {
   for (const fs::path& scratch : scratches) EXPECT_TRUE(fs::exists(scratch / "chunks")) << scratch;
 }
 
+TEST_F(Lease, OfARunThatIsSuspendedOnAnotherHostLastsForDays) {
+  std::string lease = own_lease();
+  lease.insert(lease.find("host ") + 5, "another-");
+  const fs::path suspended = plant(lease, 6 * 24 * 3600);
+  const fs::path lost = plant(lease, 8 * 24 * 3600);
+  open({folder("a")});
+  EXPECT_TRUE(fs::exists(suspended / "chunks"));
+  EXPECT_FALSE(fs::exists(lost));
+  EXPECT_EQ(warnings_with(suspended.filename().string() + ". It is kept for 7 days"), 1);
+}
+
+TEST_F(Lease, OnTheHostsOwnDiskEndsWithItsLock) {
+  open({folder("a")});
+  const fs::path held = scratch_folders(folder("a")).at(0);
+  std::string lease;
+  std::getline(std::ifstream(held / kLeaseName), lease, '\0');
+  if (!lease.ends_with("locked\n")) GTEST_SKIP() << "the temporary folder is on a shared disk";
+  // As another container, or the host after a reboot, sees it.
+  lease.insert(lease.find("host ") + 5, "another-");
+  std::ofstream(held / kLeaseName) << lease;
+  const fs::path released = plant(lease, 0);
+  const std::unique_ptr<ChunkStore> holder = std::move(store_);
+  open({folder("a")});
+  EXPECT_TRUE(fs::exists(held / "chunks"));
+  EXPECT_FALSE(fs::exists(released));
+}
+
 TEST_F(Lease, CoversOnlyTheFilesThatARunMakes) {
   const fs::path scratch = plant(lease_of_ended_process(), 0);
   std::ofstream(scratch / "notes") << "mine";

@@ -2,7 +2,7 @@
 
 #include "store/fixtures.h"
 #include "tiercel/store/lease.h"
-#include "tiercel/store/s3/client.h"
+#include "tiercel/store/s3/bucket.h"
 
 namespace tiercel::testing {
 namespace {
@@ -15,14 +15,10 @@ class S3Path : public StoreTest {
   void SetUp() override {
     const char* const bucket = std::getenv("TIERCEL_TEST_S3");
     if (bucket == nullptr) GTEST_SKIP() << "no S3 server: run this under scripts/with-s3-server";
-    environment_ = aws_environment();
-    ASSERT_TRUE(value_of(environment_, "AWS_ENDPOINT_URL").starts_with("http://127.0.0.1:"));
+    ASSERT_TRUE(std::string(std::getenv("AWS_ENDPOINT_URL")).starts_with("http://127.0.0.1:"));
     prefix_ = root_.path().filename();
     location_ = fmt::format("{}/{}", bucket, prefix_);
-    client_ = S3Client::open(read_s3_settings(bucket + std::size("s3:/"), environment_));
-  }
-  void TearDown() override {
-    for (const auto& [name, value] : environment_) setenv(name.c_str(), value.c_str(), 1);
+    client_ = S3Client::open(connect_to_bucket(bucket + std::size("s3:/")));
   }
 
   std::vector<std::string> listed(const std::string& tag) {
@@ -39,7 +35,6 @@ class S3Path : public StoreTest {
                     .ok());
   }
 
-  Variables environment_;
   std::string prefix_;
   std::string location_;
   std::unique_ptr<S3Client> client_;
@@ -112,10 +107,96 @@ TEST_F(S3Path, RefusesAWrongSecret) {
   if (std::string(std::getenv("TIERCEL_TEST_S3_SERVER")) != "minio") {
     GTEST_SKIP() << "this server checks no signatures";
   }
-  setenv("AWS_SECRET_ACCESS_KEY", "not-the-secret", 1);
+  const ScopedVariables wrong(ScopedVariables::Values{{"AWS_SECRET_ACCESS_KEY", "not-the-secret"}});
   EXPECT_TRUE(fails_with<UserError>("SignatureDoesNotMatch. Check the credentials",
                                     [&] { open({location_}); }));
 }
+
+/// In a bucket of its own, whose versioning is "Enabled" or "Suspended".
+class S3Versions : public S3Path, public ::testing::WithParamInterface<std::string> {
+ protected:
+  void SetUp() override {
+    S3Path::SetUp();
+    if (IsSkipped() || HasFailure()) return;
+    bucket_ = new_scratch_name();
+    prefix_ = "a&b";  // Listings escape it in their markers.
+    location_ = fmt::format("s3://{}/{}", bucket_, prefix_);
+    client_ = S3Client::open(connect_to_bucket(bucket_));
+    ASSERT_TRUE(client_->run({.method = Method::kPut}).ok());
+    set_versioning(GetParam());
+  }
+
+  void set_versioning(const std::string& status) {
+    const std::string xml = fmt::format(
+        "<VersioningConfiguration><Status>{}</Status></VersioningConfiguration>", status);
+    ASSERT_TRUE(client_
+                    ->run({.method = Method::kPut,
+                           .query = {{"versioning", ""}},
+                           .upload = std::as_bytes(std::span(xml))})
+                    .ok());
+  }
+  /// Versions and delete markers.
+  size_t stored() {
+    const S3Response listing = client_->run({.query = {{"versions", ""}}});
+    EXPECT_TRUE(listing.ok()) << listing.problem();
+    return xml_elements(listing.body, "Key").size();
+  }
+
+  std::string bucket_;
+};
+
+TEST_P(S3Versions, DoNotPileUpDuringARunOrAfterIt) {
+  open({location_});
+  put(1, 2 * kMiB, 1);
+  store_->discard(1);
+  store_->probe(Pages(kPageBytes).span());  // Gives up the spare object.
+  for (int step = 0; step < 6; ++step) {
+    if (step == 3) set_versioning(GetParam() == "Enabled" ? "Suspended" : "Enabled");
+    put(0, kPageBytes, step);
+    EXPECT_TRUE(comes_true([&] { return stored() == 2; })) << step;  // A piece and the lease.
+    EXPECT_TRUE(holds(0, kPageBytes, step));
+  }
+  store_.reset();
+  EXPECT_EQ(stored(), 0);
+  EXPECT_TRUE(warnings_.empty());
+}
+
+TEST_P(S3Versions, OfADeadRunAreRemovedOverSeveralPages) {
+  const std::string dead = new_scratch_name();
+  set_versioning("Enabled");
+  for (int version = 0; version < 2; ++version) plant(dead + "/lease", lease_of_ended_process());
+  for (int number = 0; number < (GetParam() == "Enabled" ? 1010 : 10); ++number) {
+    plant(fmt::format("{}/piece-{}", dead, number / 3), "x");
+  }
+  set_versioning(GetParam());
+  client_->run({.method = Method::kDelete, .key = prefix_ + "/" + dead + "/piece-1"});
+  plant(dead + "/notes", "kept");
+  open({location_});
+  store_.reset();
+  EXPECT_EQ(stored(), 1);
+}
+
+TEST_P(S3Versions, ThatFailedUploadsLeftAreSweptUp) {
+  Bucket bucket(connect_to_bucket(bucket_), {});
+  const auto put_object = [&](const std::string& name, std::string_view content) {
+    return future_response([&](S3Done done) {
+             bucket.put(prefix_ + "/" + name, std::as_bytes(std::span(content)), {},
+                        std::move(done));
+           })
+        .get()
+        .ok();
+  };
+  // As if the answers to these had been lost.
+  plant("live", "old");
+  plant("given-up", "old");
+  EXPECT_TRUE(put_object("live", "new"));
+  EXPECT_FALSE(put_object(std::string(2000, 'x'), "has too long a key"));
+  EXPECT_TRUE(bucket.sweep(prefix_ + "/", [](const Listed&) { return true; }).ok());
+  EXPECT_EQ(stored(), 1);
+  EXPECT_EQ(client_->run({.key = prefix_ + "/live"}).body, "new");
+}
+
+INSTANTIATE_TEST_SUITE_P(S3Path, S3Versions, ::testing::Values("Enabled", "Suspended"));
 
 }  // namespace
 }  // namespace tiercel::testing

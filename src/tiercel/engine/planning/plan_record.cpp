@@ -142,6 +142,12 @@ std::string PlanRecord::json(const Outlook* outlook) const {
   for (size_t i = 0; i < std::min(report.paths.size(), machine.storage.paths.size()); ++i) {
     Json path{{"name", report.paths[i].name}, {"share", report.paths[i].share}};
     path.update(rates_json(machine.storage.paths[i]));
+    if (const S3Traffic& s3 = report.paths[i].s3; s3.write_bytes > 0) {
+      path["s3"] = {{"write_bytes", s3.write_bytes},
+                    {"write_requests", s3.write_requests},
+                    {"read_bytes", s3.read_bytes},
+                    {"read_requests", s3.read_requests}};
+    }
     all["paths"].push_back(path);
   }
   if (outlook != nullptr) {

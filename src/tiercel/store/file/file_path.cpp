@@ -55,7 +55,7 @@ bool passes_file_size_limit(Place place) {
 class FilePath final : public Path {
  public:
   FilePath(const std::string& folder, const Warn& warn)
-      : scratch_(expand_home(folder, home_folder())),
+      : scratch_(expand_home(folder, home_folder()), warn),
         queue_(open_io_queue(scratch_.chunks_descriptor(), kDepth)) {
     struct stat file {};
     struct statfs volume {};

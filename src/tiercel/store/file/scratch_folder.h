@@ -12,7 +12,7 @@ namespace tiercel {
 class ScratchFolder {
  public:
   /// Creates `parent` if need be, and removes what dead runs left in it. Throws a UserError.
-  explicit ScratchFolder(const std::filesystem::path& parent);
+  ScratchFolder(const std::filesystem::path& parent, const Warn& warn);
   /// Removes the scratch, and the folders that were created for it if they are empty.
   ~ScratchFolder();
 
@@ -27,6 +27,7 @@ class ScratchFolder {
   std::vector<std::filesystem::path> created_;  ///< Outermost first.
   std::filesystem::path folder_;
   int chunks_descriptor_ = -1;
+  int lock_descriptor_ = -1;
   std::optional<LeaseRenewal> renewal_;
 };
 

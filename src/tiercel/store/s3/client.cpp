@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "tiercel/core/error.h"
+#include "tiercel/core/interruption.h"
 #include "tiercel/core/stopwatch.h"
 #include "tiercel/store/s3/exchange.h"
 
@@ -55,9 +56,6 @@ class CurlClient final : public S3Client {
   }
   void cancel() override {
     post([this] { cancel_calls(kGraceSeconds); });
-  }
-  void set_credentials(S3Credentials credentials) override {
-    post([this, credentials = std::move(credentials)] { settings_.credentials = credentials; });
   }
 
  private:
@@ -120,11 +118,13 @@ class CurlClient final : public S3Client {
       return candidate.exchange && candidate.exchange->handle() == handle;
     });
     S3Response response = call->exchange->finish(result);
+    const bool may_be_renewed = response.refuses_credentials() &&
+                                settings_.keyring->report_refusal(call->exchange->credentials());
     detach(*call);
     const Patience& patience = call->request.patience;
     if (result == CURLE_OPERATION_TIMEDOUT) ++call->stalls;
     if (call->cancelled || call->attempts >= patience.attempts || call->stalls >= kMostStalls ||
-        !is_worth_retrying(result, response)) {
+        !(may_be_renewed || is_worth_retrying(result, response))) {
       return complete(call, std::move(response));
     }
     // Random, so that requests which failed together do not come back together.
@@ -159,7 +159,7 @@ class CurlClient final : public S3Client {
 
   CURLM* const multi_ = curl_multi_init();
   const Stopwatch clock_;
-  S3Settings settings_;
+  const S3Settings settings_;
   Calls calls_;
   int active_ = 0;
   bool stopping_ = false;
@@ -179,12 +179,17 @@ std::unique_ptr<S3Client> S3Client::open(S3Settings settings) {
   return std::make_unique<CurlClient>(std::move(settings));
 }
 
-std::future<S3Response> S3Client::launch(S3Request request) {
-  const auto response = std::make_shared<std::promise<S3Response>>();
-  std::future<S3Response> future = response->get_future();
-  start(std::move(request),
-        [response](S3Response value) { response->set_value(std::move(value)); });
-  return future;
+S3Response S3Client::await(std::future<S3Response> response) {
+  try {
+    do {
+      check_interruption();
+    } while (response.wait_for(std::chrono::milliseconds(100)) != std::future_status::ready);
+  } catch (...) {
+    cancel();
+    response.wait();  // The request may use the caller's memory.
+    throw;
+  }
+  return response.get();
 }
 
 }  // namespace tiercel

@@ -14,7 +14,7 @@ namespace tiercel {
 class S3Client {
  public:
   static constexpr int kConnections = 16;
-  using Done = std::function<void(S3Response)>;
+  using Done = S3Done;
 
   /// Throws a UserError if the installed libcurl cannot sign requests.
   static std::unique_ptr<S3Client> open(S3Settings settings);
@@ -23,12 +23,14 @@ class S3Client {
 
   /// `done` is called once, on the client's thread.
   virtual void start(S3Request request, Done done) = 0;
-  std::future<S3Response> launch(S3Request request);
-  /// Waits for the response. Not for use inside a `done`.
-  S3Response run(S3Request request) { return launch(std::move(request)).get(); }
+  std::future<S3Response> launch(S3Request request) {
+    return future_response([&](Done done) { start(std::move(request), std::move(done)); });
+  }
+  /// Waits for the response, and can be interrupted. Not for use inside a `done`.
+  S3Response await(std::future<S3Response> response);
+  S3Response run(S3Request request) { return await(launch(std::move(request))); }
   /// Gives the requests started so far a moment to end, and then fails them.
   virtual void cancel() = 0;
-  virtual void set_credentials(S3Credentials credentials) = 0;
 };
 
 }  // namespace tiercel

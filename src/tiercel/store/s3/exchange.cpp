@@ -43,10 +43,18 @@ const std::string& stand_in_ca_bundle() {
   return bundle;
 }
 
+/// S3 may have sent its status of 200 before it fails.
+bool is_failure_in_disguise(const S3Request& request, std::string_view body) {
+  body = trimmed(body);
+  const bool is_listing = request.query.contains("prefix");
+  return is_listing ? !body.ends_with("Result>") : body.ends_with("</Error>");
+}
+
 }  // namespace
 
 Exchange::Exchange(const S3Request& request, const S3Settings& settings)
     : request_(request),
+      credentials_(settings.keyring->credentials()),
       headers_(nullptr, curl_slist_free_all),
       handle_(curl_easy_init(), curl_easy_cleanup) {
   set(CURLOPT_URL, url_of(request, settings).c_str());
@@ -73,9 +81,6 @@ void Exchange::set_method() {
   switch (request_.method) {
     case S3Request::Method::kGet:
       break;
-    case S3Request::Method::kHead:
-      set(CURLOPT_NOBODY, 1L);
-      break;
     case S3Request::Method::kPut:
       set(CURLOPT_UPLOAD, 1L);
       set(CURLOPT_INFILESIZE_LARGE, static_cast<curl_off_t>(request_.upload.size()));
@@ -91,15 +96,14 @@ void Exchange::set_method() {
 }
 
 void Exchange::set_signing(const S3Settings& settings) {
-  const S3Credentials& credentials = settings.credentials;
   set(CURLOPT_AWS_SIGV4, fmt::format("aws:amz:{}:s3", settings.region).c_str());
-  set(CURLOPT_USERNAME, credentials.access_key_id.c_str());
-  set(CURLOPT_PASSWORD, credentials.secret_access_key.c_str());
+  set(CURLOPT_USERNAME, credentials_.access_key_id.c_str());
+  set(CURLOPT_PASSWORD, credentials_.secret_access_key.c_str());
   // SHA-256 of each piece would cost a core, and the tier checks content itself.
   curl_slist* headers = curl_slist_append(nullptr, "x-amz-content-sha256: UNSIGNED-PAYLOAD");
-  if (!credentials.session_token.empty()) {
+  if (!credentials_.session_token.empty()) {
     headers =
-        curl_slist_append(headers, ("x-amz-security-token: " + credentials.session_token).c_str());
+        curl_slist_append(headers, ("x-amz-security-token: " + credentials_.session_token).c_str());
   }
   headers_.reset(headers);
   set(CURLOPT_HTTPHEADER, headers);
@@ -124,6 +128,8 @@ S3Response Exchange::finish(CURLcode result) {
     response_.transport_error = "the object was cut short";
     // With no length given, a broken connection looks like the end of the object.
     response_.has_wrong_size = response_.headers.contains("content-length");
+  } else if (is_failure_in_disguise(request_, response_.body)) {
+    response_.transport_error = "the answer holds an error, or is not whole";
   } else {
     response_.status = status;
   }
@@ -170,13 +176,16 @@ size_t Exchange::on_download(char* data, size_t, size_t bytes, void* self) {
 }
 
 bool is_worth_retrying(CURLcode result, const S3Response& response) {
+  const std::string code = response.error_code();
+  // A signature grows old while a process is stopped, and each attempt is signed anew.
+  for (const char* passing : {"RequestTimeTooSkewed", "RequestTimeout", "IncompleteBody",
+                              "OperationAborted", "ConditionalRequestConflict", "SlowDown"}) {
+    if (code == passing) return true;
+  }
   switch (response.status) {
     case 0:
-      return result != CURLE_OK && result != CURLE_WRITE_ERROR && result != CURLE_URL_MALFORMAT &&
+      return !response.has_wrong_size && result != CURLE_URL_MALFORMAT &&
              result != CURLE_PEER_FAILED_VERIFICATION && result != CURLE_SSL_CACERT_BADFILE;
-    case 400:
-      return response.error_code() == "RequestTimeout" ||
-             response.error_code() == "IncompleteBody" || response.error_code() == "ExpiredToken";
     case 408:
     case 429:
     case 500:

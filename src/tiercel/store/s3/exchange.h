@@ -17,6 +17,7 @@ class Exchange {
   Exchange& operator=(const Exchange&) = delete;
 
   CURL* handle() const { return handle_.get(); }
+  const S3Credentials& credentials() const { return credentials_; }
   /// Call once, when libcurl is done with the handle.
   S3Response finish(CURLcode result);
 
@@ -35,6 +36,7 @@ class Exchange {
   static size_t on_download(char* data, size_t, size_t bytes, void* self);
 
   const S3Request& request_;
+  const S3Credentials credentials_;
   S3Response response_;
   size_t uploaded_bytes_ = 0;
   size_t downloaded_bytes_ = 0;

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
+#include <future>
 #include <map>
 #include <span>
 #include <string>
@@ -17,7 +19,7 @@ struct Patience {
 };
 
 struct S3Request {
-  enum class Method { kGet, kHead, kPut, kDelete };
+  enum class Method { kGet, kPut, kDelete };
 
   Method method = Method::kGet;
   std::string key;  ///< Not encoded. Empty for the bucket itself.
@@ -38,11 +40,22 @@ struct S3Response {
   bool ok() const { return status >= 200 && status < 300; }
   /// S3's name for the error, such as "NoSuchBucket", or an empty string.
   std::string error_code() const;
+  /// By its lower-case name. Empty if there is none.
+  std::string header(const std::string& name) const;
+  /// Whether other credentials might be accepted.
+  bool refuses_credentials() const;
   /// What went wrong. Leaves out the server's own text, which may repeat credentials.
   std::string problem() const;
 };
 
+using S3Done = std::function<void(S3Response)>;
+
+/// Makes a call that ends by an S3Done, and gives what it will end with.
+std::future<S3Response> future_response(const std::function<void(S3Done)>& call);
+
 /// The content of each `<tag>` element in one of S3's answers, with entities left as they are.
 std::vector<std::string_view> xml_elements(std::string_view xml, std::string_view tag);
+/// The text of the first `<tag>` element, or an empty string.
+std::string xml_text(std::string_view xml, std::string_view tag);
 
 }  // namespace tiercel

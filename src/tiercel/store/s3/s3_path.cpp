@@ -1,6 +1,7 @@
 #include "tiercel/store/s3/s3_path.h"
 
 #include <algorithm>
+#include <cmath>
 #include <mutex>
 
 #include "tiercel/core/units.h"
@@ -11,7 +12,9 @@
 namespace tiercel {
 namespace {
 
-using Method = S3Request::Method;
+constexpr int64_t kSmallestS3PieceBytes = kMiB;
+/// Far below the 5 GiB that one request may upload, so nothing is sent in parts.
+constexpr int64_t kLargestS3PieceBytes = 4 * kMiB;
 
 /// Each connection has buffers, and with TLS a copy of the trusted certificates.
 int64_t client_bytes(bool encrypted) {
@@ -25,12 +28,13 @@ Patience patience_within(double timeout_seconds) {
   return {.attempts = 5, .first_wait_seconds = seconds};
 }
 
-std::exception_ptr outcome_of(const S3Response& response) {
+std::exception_ptr outcome_of(const S3Response& response, const Bucket& bucket) {
   if (response.ok()) return nullptr;
-  return PathFailure{.cause = response.problem(),
-                     .remedy = response.has_wrong_size ? "" : remedy_for(response),
-                     .may_pass = !response.has_wrong_size && response.error_code() != "NoSuchKey",
-                     .attempts = std::max(response.attempts, 1)}
+  return PathFailure{
+      .cause = response.problem(),
+      .remedy = response.has_wrong_size ? "" : remedy_for(response, *bucket.settings().keyring),
+      .may_pass = !response.has_wrong_size && response.error_code() != "NoSuchKey",
+      .attempts = std::max(response.attempts, 1)}
       .as_error();
 }
 
@@ -38,14 +42,16 @@ class S3Path final : public Path {
  public:
   S3Path(const std::string& location, const Warn& warn, double timeout_seconds)
       : patience_(patience_within(timeout_seconds)),
-        scratch_(location, warn),
-        traits_{.device = scratch_.bucket_url(),
-                .volume = location,
-                .free_bytes = kUnknownFreeBytes,
-                .smallest_piece_bytes = kMiB,
-                .largest_piece_bytes = 4 * kMiB,
-                .depth = S3Client::kConnections,
-                .overhead_bytes = client_bytes(scratch_.bucket_url().starts_with("https"))} {}
+        scratch_(location, warn, patience_),
+        bucket_(scratch_.bucket()),
+        traits_{
+            .device = bucket_.settings().bucket_url,
+            .volume = location,
+            .free_bytes = kUnknownFreeBytes,
+            .smallest_piece_bytes = kSmallestS3PieceBytes,
+            .largest_piece_bytes = kLargestS3PieceBytes,
+            .depth = S3Client::kConnections,
+            .overhead_bytes = client_bytes(bucket_.settings().bucket_url.starts_with("https"))} {}
 
   const PathTraits& traits() const override { return traits_; }
 
@@ -62,25 +68,23 @@ class S3Path final : public Path {
   }
 
   void write(Place place, const std::byte* bytes, Completion done) override {
-    scratch_.client().start({.method = Method::kPut,
-                             .key = scratch_.piece_key(place.address),
-                             .upload = {bytes, static_cast<size_t>(place.bytes)},
-                             .patience = patience_},
-                            [this, place, done = std::move(done)](const S3Response& response) {
-                              if (!response.ok() || response.attempts > 1) {
-                                change_objects([&] { objects_.retire(place.address); });
-                              }
-                              done(outcome_of(response));
-                            });
+    bucket_.put(scratch_.piece_key(place.address), {bytes, static_cast<size_t>(place.bytes)},
+                patience_, [this, place, done = std::move(done)](const S3Response& response) {
+                  if (!response.ok() || response.attempts > 1) {
+                    change_objects([&] { objects_.retire(place.address); });
+                  }
+                  done(outcome_of(response, bucket_));
+                });
   }
   void read(Place place, std::byte* bytes, Completion done) override {
-    scratch_.client().start(
-        {.key = scratch_.piece_key(place.address),
-         .download = {bytes, static_cast<size_t>(place.bytes)},
-         .patience = patience_},
-        [done = std::move(done)](const S3Response& response) { done(outcome_of(response)); });
+    bucket_.client().start({.key = scratch_.piece_key(place.address),
+                            .download = {bytes, static_cast<size_t>(place.bytes)},
+                            .patience = patience_},
+                           [this, done = std::move(done)](const S3Response& response) {
+                             done(outcome_of(response, bucket_));
+                           });
   }
-  void cancel() override { scratch_.client().cancel(); }
+  void cancel() override { bucket_.client().cancel(); }
 
  private:
   template <typename Change>
@@ -88,11 +92,7 @@ class S3Path final : public Path {
     const std::lock_guard lock(mutex_);
     change();
     for (const int64_t number : objects_.take_unwanted()) {
-      // One that this fails to delete goes with the rest, at the end.
-      scratch_.client().start({.method = Method::kDelete,
-                               .key = scratch_.piece_key(number),
-                               .patience = {.attempts = 1}},
-                              [](const S3Response&) {});
+      bucket_.remove(scratch_.piece_key(number), [](const S3Response&) {});
     }
   }
 
@@ -100,10 +100,19 @@ class S3Path final : public Path {
   std::mutex mutex_;
   Objects objects_;
   ScratchPrefix scratch_;
+  Bucket& bucket_;
   const PathTraits traits_;
 };
 
 }  // namespace
+
+double expected_s3_requests(int64_t chunk_bytes, double share) {
+  const double bytes = static_cast<double>(chunk_bytes) * share;
+  // A share that is too small for a piece is saved up over several chunks.
+  const auto smallest =
+      static_cast<double>(std::clamp<int64_t>(chunk_bytes, 1, kSmallestS3PieceBytes));
+  return bytes < smallest ? bytes / smallest : std::ceil(bytes / kLargestS3PieceBytes);
+}
 
 std::unique_ptr<Path> open_s3_path(const std::string& location, const Warn& warn,
                                    double timeout_seconds) {

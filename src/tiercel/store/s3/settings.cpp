@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <cstdlib>
 #include <initializer_list>
 
 #include "tiercel/core/error.h"
@@ -10,9 +11,11 @@
 namespace tiercel {
 namespace {
 
-std::string first_given(std::initializer_list<std::string> values) {
-  for (const std::string& value : values) {
-    if (!value.empty()) return value;
+/// The value of the first of these environment variables that has one.
+std::string first_variable(std::initializer_list<const char*> names) {
+  for (const char* name : names) {
+    const char* const value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
+    if (value != nullptr && *value != '\0') return value;
   }
   return "";
 }
@@ -22,19 +25,13 @@ bool is_printable(std::string_view text) {
                      [](unsigned char letter) { return std::iscntrl(letter) == 0; });
 }
 
-S3Credentials find_credentials(const Variables& environment, const Variables& profile) {
-  S3Credentials found{value_of(environment, "AWS_ACCESS_KEY_ID"),
-                      value_of(environment, "AWS_SECRET_ACCESS_KEY"),
-                      value_of(environment, "AWS_SESSION_TOKEN")};
-  if (found.access_key_id.empty() && found.secret_access_key.empty()) {
-    found = {value_of(profile, "aws_access_key_id"), value_of(profile, "aws_secret_access_key"),
-             value_of(profile, "aws_session_token")};
-  }
+S3Credentials credentials_in_environment() {
+  S3Credentials found{first_variable({"AWS_ACCESS_KEY_ID"}),
+                      first_variable({"AWS_SECRET_ACCESS_KEY"}),
+                      first_variable({"AWS_SESSION_TOKEN"})};
   if (found.access_key_id.empty() || found.secret_access_key.empty()) {
     throw UserError(
-        "no S3 credentials were found. Set both AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or "
-        "put them in a profile of ~/.aws/credentials. For a role or single sign-on, `aws configure "
-        "export-credentials --format env` prints them.");
+        "no S3 credentials were found. Set both AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.");
   }
   if (!is_printable(found.access_key_id + found.secret_access_key + found.session_token)) {
     throw UserError("the S3 credentials hold a line break or control character. Copy them again.");
@@ -68,26 +65,34 @@ std::string aws_bucket_url(const std::string& bucket, const std::string& region)
                    : fmt::format("https://{}/{}", host, bucket);
 }
 
-}  // namespace
-
-S3Settings read_s3_settings(const std::string& bucket, const Variables& environment) {
-  const Variables profile = read_aws_profile(environment);
-  const std::string region =
-      first_given({value_of(environment, "AWS_REGION"), value_of(environment, "AWS_DEFAULT_REGION"),
-                   value_of(profile, "region"), "us-east-1"});
+S3Settings settings_in_environment(const std::string& bucket, const std::string& given_region) {
+  std::string region = given_region;
+  if (region.empty()) region = first_variable({"AWS_REGION", "AWS_DEFAULT_REGION"});
+  if (region.empty()) region = "us-east-1";
   if (uri_encode(region) != region || region.find('.') != std::string::npos) {
     throw UserError("the S3 region is not a name. Set AWS_REGION to one such as us-east-1.");
   }
-  const std::string endpoint = first_given(
-      {value_of(environment, "AWS_ENDPOINT_URL_S3"), value_of(environment, "AWS_ENDPOINT_URL"),
-       value_of(profile, "s3.endpoint_url"), value_of(profile, "endpoint_url")});
-  const std::string ca_bundle =
-      first_given({value_of(environment, "AWS_CA_BUNDLE"), value_of(profile, "ca_bundle")});
+  const std::string endpoint = first_variable({"AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"});
   return {.bucket_url = endpoint.empty() ? aws_bucket_url(bucket, region)
                                          : plain_endpoint(endpoint) + "/" + bucket,
           .region = region,
-          .ca_bundle = expand_home(ca_bundle, value_of(environment, "HOME")),
-          .credentials = find_credentials(environment, profile)};
+          .ca_bundle = expand_home(first_variable({"AWS_CA_BUNDLE"}), first_variable({"HOME"})),
+          .keyring = std::make_shared<S3Keyring>(credentials_in_environment())};
+}
+
+S3Connector& installed_connector() {
+  static S3Connector connector = settings_in_environment;
+  return connector;
+}
+
+}  // namespace
+
+void set_s3_connector(S3Connector connector) { installed_connector() = std::move(connector); }
+
+S3Settings connect_to_bucket(const std::string& bucket, const std::string& region) {
+  S3Settings settings = installed_connector()(bucket, region);
+  settings.bucket_url = plain_endpoint(settings.bucket_url);
+  return settings;
 }
 
 std::string uri_encode(std::string_view text, std::string_view kept) {
