@@ -11,6 +11,7 @@ nanobind_add_module(_engine NB_SUPPRESS_WARNINGS
   job.cpp
   limited_call.cpp
   machine.cpp
+  memory.cpp
   module.cpp
   module_grid.cpp
   optimizer.cpp

@@ -34,6 +34,7 @@ AuditOptions read_audit_options(const nb::dict& values) {
   read_option(values, "stop_ids", options.stop_ids);
   read_option(values, "listing", options.listing);
   read_option(values, "scratch", options.scratch);
+  read_option(values, "fetch_weights", options.fetch_weights);
   return options;
 }
 
@@ -58,6 +59,10 @@ void bind_audit(nb::module_& module) {
 
   module.def("check_audit", [](const nb::dict& values) {
     check_audit(read_train_options(values), read_audit_options(values));
+  });
+
+  module.def("least_for_audit", [](const nb::dict& values, const JobOutline& outline) {
+    return least_for_audit(read_train_options(values), read_audit_options(values), outline);
   });
 
   module.def("audit", [](const nb::dict& values, nb::handle listener) {

@@ -18,6 +18,7 @@ void bind_inference(nb::module_& module);
 void bind_job(nb::module_& module);
 void bind_limited_call(nb::module_& module);
 void bind_machine(nb::module_& module);
+void bind_memory(nb::module_& module);
 void bind_module_grid(nb::module_& module);
 void bind_optimizer(nb::module_& module);
 void bind_outputs(nb::module_& module);

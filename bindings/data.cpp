@@ -89,6 +89,7 @@ void bind_reading(nb::module_& module) {
       .def_ro("documents", &TokenFileHeader::documents)
       .def_ro("tokens", &TokenFileHeader::tokens)
       .def_ro("largest_id", &TokenFileHeader::largest_id)
+      .def_ro("longest_whole", &TokenFileHeader::longest_whole)
       .def_ro("parts", &TokenFileHeader::parts);
 
   nb::class_<Document>(module, "Document")

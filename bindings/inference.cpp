@@ -56,6 +56,11 @@ void bind_inference(nb::module_& module) {
     check_generation(read_train_options(values), read_generation_options(values), prompts);
   });
 
+  module.def("least_for_generation", [](const nb::dict& values, const JobOutline& outline) {
+    return least_for_generation(read_train_options(values), read_generation_options(values), 1,
+                                outline.longest_whole);
+  });
+
   module.def("generate", [](const nb::dict& values, const std::vector<TokenIds>& prompts,
                             nb::handle listener, nb::handle on_token) {
     const TrainOptions options = read_train_options(values);

@@ -36,6 +36,7 @@ NB_MODULE(_engine, module) {
   bind_job(module);
   bind_limited_call(module);
   bind_machine(module);
+  bind_memory(module);
   bind_module_grid(module);
   bind_optimizer(module);
   bind_outputs(module);

@@ -129,6 +129,9 @@ TrainOptions read_train_options(const nb::dict& values) {
 
   read("memory", options.memory_bytes);
   read("outside_bytes", options.outside_bytes);
+  int64_t ram_file_bytes = 0;
+  read("ram_file_bytes", ram_file_bytes);
+  options.outside_bytes += ram_file_bytes;
   read("offload", options.offload);
   read("storage_timeout", options.storage_timeout_seconds);
   read("threads", options.threads);

@@ -9,9 +9,11 @@ from functools import partial
 
 from tiercel import _engine, canary_lists, scratch
 from tiercel.budget import Budget
+from tiercel.dataset import token_folder
 from tiercel.dataset.tokenizer import ModelTokenizer, find_tokenizer
 from tiercel.errors import UserError
 from tiercel.hub import ModelSource
+from tiercel.memory import needs
 from tiercel.options import Options
 from tiercel.ranks.inputs import Inputs
 from tiercel.report import Reporter, counted
@@ -32,8 +34,12 @@ def planted(
     """The inputs with canaries. What `--holdout` leaves out has become their `eval_tokens`."""
     key = canary_lists.users_key() if key is None else key
     with ExitStack() as cleanup:
-        tokens = cleanup.enter_context(scratch.token_file(canary_lists.scratch_folder(options.out)))
-        held_out = cleanup.enter_context(scratch.token_file(options.out))
+        folder = token_folder(canary_lists.scratch_folder(options.out))
+        tokens = cleanup.enter_context(scratch.token_file(folder))
+        held_out = cleanup.enter_context(scratch.token_file(token_folder(options.out)))
+        budget.count_file(held_out)
+        if budget.count_file(tokens):
+            budget.admit(needs.ram_file(inputs.tokens.stat().st_size, folder))
         values = options.for_engine(
             **vars(inputs),
             **_spelling(find_tokenizer(model, budget)),

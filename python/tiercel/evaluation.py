@@ -8,6 +8,7 @@ from tiercel import _engine, dataset, hub
 from tiercel.budget import Budget
 from tiercel.display import open_display
 from tiercel.eval_result import EvalResult
+from tiercel.memory.work import EVALUATION, Work
 from tiercel.options.inference import EvalOptions
 from tiercel.ranks.inputs import Inputs
 from tiercel.ranks.job import RankReporter, count_ranks, launched
@@ -33,10 +34,14 @@ def evaluate(model: str | os.PathLike[str], data: dataset.Names, **options: obje
             source = hub.find_model(os.fspath(model), budget)
             values = chosen.for_engine(model=source.folder, adapter=source.adapter)
             _engine.check_evaluation(values, ranks)
-            with dataset.token_file(sources, source, chosen, budget, reporter) as tokens:
+            work = Work(budget, [source], EVALUATION, values, ranks, sources, chosen)
+            with work, dataset.token_file(sources, source, chosen, budget, reporter) as tokens:
                 _engine.check_evaluation(values | {"tokens": tokens.path}, ranks)
-                source.fetch_weights()
-                yield Inputs(source.folder, tokens.path, source.adapter)
+                work.admit_engine(tokens=tokens.path)
+                work.fetch_weights()
+                yield Inputs(
+                    source.folder, tokens.path, source.adapter, ram_file_bytes=budget.file_bytes()
+                )
 
         run_prepared(job, ranks, prepare, [model, *names], chosen, reporter, only_eval=True)
     assert reporter.evaluation is not None

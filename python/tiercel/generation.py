@@ -9,6 +9,7 @@ from tiercel.budget import Budget
 from tiercel.display import open_display
 from tiercel.errors import UserError
 from tiercel.inference_report import InferenceReporter
+from tiercel.memory.work import GENERATION, Work
 from tiercel.options.inference import GenerateOptions
 from tiercel.report import Reporter
 from tiercel.stopping import unwinding_on_signals
@@ -43,13 +44,15 @@ def generate(
             raise UserError(f"generation runs in one process. Start it without {launch.launcher}.")
         budget = Budget(chosen.memory)
         source = hub.find_model(os.fspath(model), budget)
-        prompter = dataset.Prompter(source, chosen, budget)
-        prompt_ids = prompter.encode(chosen.prompt, chosen.system, raw=bool(chosen.raw))
-        values = chosen.for_engine(
-            model=source.folder, adapter=source.adapter, stop_ids=prompter.stop_ids
-        )
-        _engine.check_generation(values, [prompt_ids])
-        source.fetch_weights()
+        values = chosen.for_engine(model=source.folder, adapter=source.adapter)
+        text = chosen.prompt + (chosen.system or "")
+        with Work(budget, [source], GENERATION, values, prompt=text) as work:
+            prompter = dataset.Prompter(source, chosen, budget)
+            prompt_ids = prompter.encode(chosen.prompt, chosen.system, raw=bool(chosen.raw))
+            _engine.check_generation(values, [prompt_ids])
+            work.admit_engine(longest_prompt=len(prompt_ids))
+            work.fetch_weights()
+        values |= {"stop_ids": prompter.stop_ids, "ram_file_bytes": budget.file_bytes()}
 
         is_chat = prompter.has_template and not chosen.raw
         stream = TextStream(prompter.decode, [] if is_chat else prompt_ids, chosen.stop or [])

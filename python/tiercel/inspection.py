@@ -15,6 +15,7 @@ from tiercel.dataset.sources import PREPARED_NAME
 from tiercel.dataset.tokenizer import ModelTokenizer, find_tokenizer
 from tiercel.display import open_display
 from tiercel.errors import UserError
+from tiercel.memory.work import Work
 from tiercel.options.base import OptionSet, option
 from tiercel.options.data import DataOptions
 from tiercel.options.goldfish import GoldfishOptions
@@ -63,7 +64,10 @@ def data(model: str | os.PathLike[str], data: dataset.Names, **options: object) 
         budget = Budget(chosen.memory)
         source = hub.find_model(os.fspath(model), budget)
         reporter = Reporter(display)
-        with dataset.token_file(sources, source, chosen, budget, reporter, chosen.out) as tokens:
+        with (
+            Work(budget, [source], sources=sources, options=chosen, token_folder=chosen.out),
+            dataset.token_file(sources, source, chosen, budget, reporter, chosen.out) as tokens,
+        ):
             survey = _engine.survey_data(tokens.path, source.folder, chosen.seq_len, goldfish)
             facts = _facts(survey, tokens)
             if goldfish is not None:
@@ -115,14 +119,14 @@ def _examples(
     """The first records, each as far as it goes in one row."""
     tokenizer = find_tokenizer(tokens.model, budget)
     file = _engine.TokenFile(tokens.path)
-    names = dict(enumerate(tokens.notes.files))
+    names = tokens.notes.files
     for document in map(file.document, range(file.header.documents)):
         if document.record >= count:
             return
         ids, labels = file.read_start(document, row_length, goldfish)
         _, all_labels = file.read_start(document, row_length)
         yield {
-            "file": str(names.get(document.file, tokens.path)),
+            "file": names.get(document.file) or str(tokens.path),
             "line": document.line or None,
             "tokens": document.tokens,
             "truncated": document.whole and document.tokens > row_length,

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tiercel import _engine, hub, outputs, values
-from tiercel.budget import MIB, Budget
+from tiercel.budget import Budget
 from tiercel.display import open_display
 from tiercel.errors import UserError
+from tiercel.memory.work import MERGING, Work
 from tiercel.options.base import OptionSet, choice, option
 from tiercel.report import Reporter
 from tiercel.stopping import unwinding_on_signals
 
 MERGE = "the merged model"
-MERGE_BYTES = 32 * MIB  # A few rows, the streams' buffers and the tables of tensors.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,9 +53,9 @@ def merge(model: str | os.PathLike[str], **options: object) -> Path:
                 f"{name} is not an adapter. Name a folder that has {hub.ADAPTER_CONFIG}, such "
                 "as the --out of `tiercel train --lora`."
             )
-        source.fetch_weights()
-        budget.require(MERGE_BYTES, "merging")
-        _engine.merge(
-            chosen.for_engine(model=source.folder, adapter=source.adapter), Reporter(display)
-        )
+        job = chosen.for_engine(model=source.folder, adapter=source.adapter)
+        with Work(budget, [source], MERGING, job) as work:
+            work.admit_engine()
+            work.fetch_weights()
+        _engine.merge(job, Reporter(display))
     return chosen.out

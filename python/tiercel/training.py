@@ -13,6 +13,7 @@ from tiercel.budget import Budget
 from tiercel.dataset.saved_tokenizer import with_tokenizer_as_used
 from tiercel.deadline import find_deadline
 from tiercel.display import open_display
+from tiercel.memory.work import TRAINING, Work
 from tiercel.options import Options
 from tiercel.ranks.inputs import Inputs
 from tiercel.ranks.job import RankReporter, count_ranks, launched
@@ -102,11 +103,14 @@ def prepare(
     )
     read = chain(*(each.files for each in sources + held_out), [options.chat_template])
     outputs.check_run(values, options.out, ranks, read)
-    with ExitStack() as cleanup:
+    folder = dataset.token_folder(options.out)
+    job = options.for_engine(model=source.folder, adapter=source.adapter)
+    work = Work(budget, [source], TRAINING, job, ranks, sources + held_out, options, folder)
+    with work, ExitStack() as cleanup:
 
         def tokenize(sources: list[dataset.Source], label: str) -> dataset.Tokens:
             return cleanup.enter_context(
-                dataset.token_file(sources, source, options, budget, reporter, options.out, label)
+                dataset.token_file(sources, source, options, budget, reporter, folder, label)
             )
 
         # The held-out data is the smaller, and so the quicker to refuse.
@@ -121,8 +125,9 @@ def prepare(
             inputs = cleanup.enter_context(
                 canaries.planted(inputs, source, options, budget, reporter, canary_key)
             )
-        if not options.from_scratch:
-            source.fetch_weights()
+        work.admit_engine(tokens=tokens.path, eval_tokens=eval_tokens)
+        work.fetch_weights()
+        inputs = replace(inputs, ram_file_bytes=budget.file_bytes())
         if resumed_facts is not None:
             inputs = replace(inputs, token_rows=stored_token_rows(resumed_facts))
         elif options.lora is not None and not options.from_scratch:

@@ -43,15 +43,16 @@ def run_measured(arguments):
     return Finished(returncode, result.stderr, peak_bytes, stdout)
 
 
+def advised_bytes(finished):
+    """The budget that a refusal names."""
+    advice = re.findall(r"--memory\s+(\d+)MiB", finished.stderr)
+    assert finished.returncode == 2 and advice, finished.stderr
+    return int(advice[-1]) * MIB
+
+
 def run_at_smallest_budget(arguments):
-    """Takes the advice of each refusal, from 1 MiB up. Returns the run and its budget in bytes."""
-    budget_mib = 1
-    for _ in range(4):
-        finished = run_measured([*arguments, "--memory", f"{budget_mib}MiB"])
-        if finished.returncode != 2:
-            break
-        advice = re.findall(r"--memory\s+(\d+)MiB", finished.stderr)
-        assert advice and int(advice[-1]) > budget_mib, finished.stderr
-        budget_mib = int(advice[-1])
+    """Takes the advice of the one refusal of 1 MiB. Returns the run and its budget in bytes."""
+    budget = advised_bytes(run_measured([*arguments, "--memory", "1MiB"]))
+    finished = run_measured([*arguments, "--memory", budget])
     assert finished.returncode == 0, finished.stderr
-    return finished, budget_mib * MIB
+    return finished, budget

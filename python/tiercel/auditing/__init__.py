@@ -15,6 +15,7 @@ from tiercel.dataset.tokenizer import ModelTokenizer, find_tokenizer
 from tiercel.display import open_display
 from tiercel.errors import UserError
 from tiercel.inference_report import InferenceReporter
+from tiercel.memory.work import AUDIT, Work
 from tiercel.options.audit import AuditOptions
 from tiercel.report import Reporter
 from tiercel.stopping import unwinding_on_signals
@@ -51,6 +52,9 @@ def audit(model: str | os.PathLike[str], data: dataset.Names, **options: object)
             scratch=cleanup.enter_context(scratch.token_file(chosen.out)),
         )
         _engine.check_audit(values)
+        models = [source, base] if base else [source]
+        all_sources = [each for sources in sets.values() for each in sources]
+        work = cleanup.enter_context(Work(budget, models, AUDIT, values, 1, all_sources, chosen))
         if base:
             _require_same_tokens(source, base, budget)
 
@@ -64,10 +68,9 @@ def audit(model: str | os.PathLike[str], data: dataset.Names, **options: object)
             stop_ids += ids_in(tokens.notes.stop_ids)
             records += _engine.TokenFile(tokens.path).header.documents
         tokenizer = find_tokenizer(source, budget)
-        budget.require(records * _engine.audit_bytes_per_record, f"auditing {records:,} records")
-        for each in filter(None, [source, base]):
-            each.fetch_weights()
         values |= _about_text(tokenizer, stop_ids)
+        work.admit_engine(records=records, **values)
+        values |= {"fetch_weights": work.fetch_weights, "ram_file_bytes": work.ram_file_bytes()}
         found: dict[str, Any] = json.loads(_engine.audit(values, AuditReporter(reporter)))
 
         found["model"] = _in_utf8(os.fspath(model))

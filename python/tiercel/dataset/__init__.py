@@ -3,7 +3,7 @@
 from tiercel.dataset.prompter import Prompter
 from tiercel.dataset.sources import Names, Source
 from tiercel.dataset.splits import find_sources, find_splits, find_unseen
-from tiercel.dataset.tokens import Tokens, token_file
+from tiercel.dataset.tokens import Tokens, token_file, token_folder
 
 __all__ = [
     "Names",
@@ -14,4 +14,5 @@ __all__ = [
     "find_splits",
     "find_unseen",
     "token_file",
+    "token_folder",
 ]

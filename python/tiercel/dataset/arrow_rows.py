@@ -2,24 +2,30 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, NamedTuple
 
-from tiercel.budget import MIB
+from tiercel.dataset.arrow_layout import read_messages, seek_stream
 from tiercel.dataset.arrow_tables import Table, opened
 from tiercel.dataset.rows import Reading, Row
+from tiercel.memory import needs
+from tiercel.memory.needs import Need
 
-FILE_MAGIC = b"ARROW1\0\0"
+
+class Batches(NamedTuple):
+    names: list[str]
+    rows: int
+    total_bytes: int
+    largest_bytes: int
+    need: Need
 
 
 def read_rows(path: Path, reading: Reading) -> Iterator[Row]:
     with opened(path, reading, "Arrow") as content:
         from pyarrow import ipc
 
-        # Arrow's file format is its stream format between a mark and an index.
-        if content.read(len(FILE_MAGIC)) != FILE_MAGIC:
-            content.seek(0)
-        options = ipc.IpcReadOptions(use_threads=False)
-        batches = ipc.open_stream(_WithinBudget(content, path, reading), options=options)
+        reading.budget.admit(measure_batches(content, path).need)
+        seek_stream(content)
+        batches = ipc.open_stream(content, options=ipc.IpcReadOptions(use_threads=False))
         table = Table(path, batches.schema, reading)
         for batch in batches:
             yield from table.rows(batch.select(table.columns))
@@ -27,18 +33,15 @@ def read_rows(path: Path, reading: Reading) -> Iterator[Row]:
             del batch  # Before the next is read.
 
 
-class _WithinBudget:
-    """The library reads each batch in one call, and only then tells its size."""
-
-    def __init__(self, content: IO[bytes], path: Path, reading: Reading) -> None:
-        self._content = content
-        self._path = path
-        self._reading = reading
-
-    def read(self, size: int) -> bytes:
-        if size > MIB:
-            self._reading.budget.require(size, f"a batch of {self._path}")
-        return self._content.read(size)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._content, name)
+def measure_batches(content: IO[bytes], path: Path) -> Batches:
+    names: list[str] = []
+    rows = total = largest = dictionaries = 0
+    need = needs.arrow_batch(0, 0, path)
+    for message in read_messages(content):
+        size = message.unpacked_bytes or message.stored_bytes
+        names = names or message.names
+        rows, total, largest = rows + message.rows, total + size, max(largest, size)
+        stored = dictionaries + message.stored_bytes
+        need = max(need, needs.arrow_batch(stored, message.unpacked_bytes, path))
+        dictionaries += size if message.is_dictionary else 0
+    return Batches(names, rows, total, largest, need)

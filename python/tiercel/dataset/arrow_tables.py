@@ -2,20 +2,19 @@
 
 import json
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from tiercel.budget import MIB
 from tiercel.dataset.columns import MEDIA, plain_key
 from tiercel.dataset.records import Broken
 from tiercel.dataset.rows import MOST_RECORD_CHARS, TOO_LONG, Place, Reading, Row, parse_json
 from tiercel.dataset.text_file import ByteFile, seekable
 from tiercel.errors import UserError
+from tiercel.memory import needs
+from tiercel.memory.needs import MIB
 
-LIBRARY_BYTES = 96 * MIB
 BATCH_BYTES = MIB // 4
 MOST_BATCH_ROWS = 256
 
@@ -23,21 +22,34 @@ MOST_BATCH_ROWS = 256
 @contextmanager
 def opened(path: Path, reading: Reading, format_name: str) -> Iterator[IO[bytes]]:
     """The unpacked file, in which one can seek. pyarrow may be imported from here on."""
-    if "pyarrow" not in sys.modules:
-        reading.budget.require(LIBRARY_BYTES, f"reading {format_name}")
+    if (library := needs.library("pyarrow", f"reading {format_name}")).bytes:
+        reading.budget.admit(library)
     # Arrow's own allocator would keep what it has freed all through the training.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     import pyarrow
 
     with ExitStack() as cleanup:
         file = ByteFile(path, cleanup)
-        try:
+        with explaining_damage(path, format_name, pyarrow.ArrowException):
             yield seekable(file, reading, cleanup)
-        except (pyarrow.ArrowException, OSError, UnicodeError) as error:
-            cause = str(error).strip().partition("\n")[0].rstrip(".")
-            raise UserError(
-                f"{path} cannot be read as {format_name}: {cause}. Download or export it again."
-            ) from None
+
+
+@contextmanager
+def explaining_damage(path: Path, format_name: str, kind: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except (kind, OSError, UnicodeError) as error:
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise UserError(
+            f"{path} cannot be read as {format_name}: {cause}. Download or export it again."
+        ) from None
+
+
+def wanted_columns(names: list[str], path: Path, reading: Reading) -> list[str]:
+    try:
+        return reading.columns.wanted(names, not reading.drops_media)
+    except Broken as broken:
+        raise UserError(f"{path}: {broken}") from None
 
 
 class Table:
@@ -47,10 +59,7 @@ class Table:
         self._path = path
         self._reading = reading
         self.rows_read = 0
-        try:
-            self.columns = reading.columns.wanted(schema.names, not reading.drops_media)
-        except Broken as broken:
-            raise UserError(f"{path}: {broken}") from None
+        self.columns = wanted_columns(schema.names, path, reading)
         if not self.columns:
             mismatch = reading.columns.describe_mismatch(schema.names)
             raise UserError(f"{path}: the columns are {mismatch}")
@@ -74,7 +83,10 @@ class Table:
             yield place, Broken(TOO_LONG)
             return
         if part.nbytes > 4 * BATCH_BYTES:
-            self._reading.budget.require(12 * part.nbytes, f"the record in {place}")
+            numbers = [column for column in part.columns if _is_list_of_numbers(column.type)]
+            text_bytes = part.nbytes - sum(column.nbytes for column in numbers)
+            values = sum(len(column.flatten()) for column in numbers)
+            self._reading.budget.admit(needs.column_record(text_bytes, values, place))
         for row in part.to_pylist():
             self.rows_read += 1
             place = Place(self._path, self.rows_read, "row")
@@ -85,6 +97,13 @@ class Table:
 
     def _value(self, name: str, value: Any) -> Any:
         return _plain(value, name, self._with_json.get(name))
+
+
+def _is_list_of_numbers(kind: Any) -> bool:
+    from pyarrow import types
+
+    is_list = types.is_list(kind) or types.is_large_list(kind)
+    return bool(is_list and types.is_primitive(kind.value_type))
 
 
 def _holds_json(kind: Any) -> bool:

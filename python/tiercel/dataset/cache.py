@@ -9,16 +9,17 @@ import os
 import shutil
 import stat
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 from tiercel import _engine, decoding
-from tiercel.budget import MIB
 from tiercel.dataset.sources import Source
 from tiercel.dataset.template_source import date_for, find_templates
 from tiercel.errors import UserError
 from tiercel.hub import ModelSource
+from tiercel.memory.needs import MIB
 from tiercel.options.data import DataOptions
 
 MOST_BYTES = 16 << 30
@@ -29,6 +30,7 @@ TOKENIZER_FILES = (
     "added_tokens.json",
 )
 Progress = Callable[[float], None]
+Inputs = Callable[[], Iterator[str | Path]]
 
 
 def private_folder() -> Path | None:
@@ -47,10 +49,15 @@ def private_folder() -> Path | None:
 
 
 class CacheEntry:
-    def __init__(self, path: Path, inputs: list[Path], stamps: list[tuple[int, ...]]) -> None:
+    def __init__(self, path: Path, inputs: Inputs, stamp: bytes) -> None:
         self._path = path
         self._inputs = inputs
-        self._stamps = stamps
+        self._stamp = stamp
+
+    def size(self) -> int:
+        with suppress(OSError):
+            return self._path.stat().st_size
+        return 0
 
     def restore(self, target: Path, progress: Progress) -> bool:
         try:
@@ -66,7 +73,7 @@ class CacheEntry:
         folder = self._path.parent
         with suppress(OSError):
             size = tokens.stat().st_size
-            if size > MOST_BYTES or self._stamps != list(map(_stamp, self._inputs)):
+            if size > MOST_BYTES or self._stamp != _stamp(self._inputs):
                 return
             _make_room(folder, MOST_BYTES - size)
             if shutil.disk_usage(folder).free < 4 * size:
@@ -83,8 +90,8 @@ class CacheEntry:
 def find_entry(
     sources: list[Source], model: ModelSource, options: DataOptions, progress: Progress
 ) -> CacheEntry | None:
-    """None where there is no cache, or where a file is a pipe and can be read only once."""
-    if options.no_cache or (folder := private_folder()) is None:
+    """None where there is no cache on a disk, or where a file is a pipe and is read only once."""
+    if options.no_cache or (folder := private_folder()) is None or _engine.is_in_ram(folder):
         return None
     settings = [
         model.folder / "config.json",
@@ -94,41 +101,52 @@ def find_entry(
     templates = find_templates(model.tokenizer_folder, options.chat_template)
     recipe = [
         _engine.version,
-        [(list(map(str, source.files)), source.weight) for source in sources],
+        [(len(source.files), source.weight) for source in sources],
         [templates, date_for(templates, options), options.joins_pairs, options.drop],
         [options.template_arg, options.columns, options.train_on, options.skip_broken],
         [file.name for file in settings],
     ]
-    inputs = [file for source in sources for file in source.files] + settings
-    inputs += sorted(Path(__file__).parent.glob("*.py"))  # Another reader may read otherwise.
-    inputs.append(Path(decoding.__file__))
+    # Another reader may read otherwise.
+    code = [*sorted(Path(__file__).parent.glob("*.py")), Path(decoding.__file__)]
+    digest = hashlib.sha256(json.dumps(recipe).encode())
+
+    def data_files() -> Iterator[str]:
+        return (file for source in sources for file in source.files.names)
+
+    def inputs() -> Iterator[str | Path]:
+        return chain(data_files(), settings, code)
+
     try:
-        stamps = list(map(_stamp, inputs))
-        if not all(stat.S_ISREG(stamp[0]) for stamp in stamps):
+        if (stamp := _stamp(inputs)) is None:
             return None
-        key = _digest(json.dumps(recipe), inputs, progress)
+        for file in data_files():
+            digest.update(os.fsencode(file) + b"\0")
+        _add_contents(digest.update, inputs, progress)
     except OSError:
         return None  # The reader will say what is wrong with the file.
-    return CacheEntry(folder / f"{key}.tokens", inputs, stamps)
+    return CacheEntry(folder / f"{digest.hexdigest()}.tokens", inputs, stamp)
 
 
-def _stamp(file: Path) -> tuple[int, ...]:
-    status = file.stat()
-    return status.st_mode, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+def _stamp(inputs: Inputs) -> bytes | None:
+    """None unless all are regular files."""
+    digest = hashlib.sha256()
+    for status in map(os.stat, inputs()):
+        if not stat.S_ISREG(status.st_mode):
+            return None
+        digest.update(f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns},".encode())
+    return digest.digest()
 
 
-def _digest(recipe: str, files: list[Path], progress: Progress) -> str:
-    """Of the contents, since times and sizes miss some edits. It is far quicker than tokenizing."""
-    sizes = [file.stat().st_size for file in files]
-    digest = hashlib.sha256(f"{recipe}{sizes}".encode())
-    done, total = 0, sum(sizes)
-    for file in files:
-        with file.open("rb") as stream:
+def _add_contents(update: Callable[[bytes], None], inputs: Inputs, progress: Progress) -> None:
+    """Times and sizes miss some edits, and this is far quicker than tokenizing."""
+    done, total = 0, sum(map(os.path.getsize, inputs()))
+    for file in inputs():
+        update(f"{os.path.getsize(file)}:".encode())
+        with open(file, "rb") as stream:
             while block := stream.read(MIB // 4):
-                digest.update(block)
+                update(block)
                 done += len(block)
                 progress(min(done / total, 1))
-    return digest.hexdigest()
 
 
 def _make_room(folder: Path, allowed_bytes: int) -> None:

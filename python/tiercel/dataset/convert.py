@@ -1,5 +1,6 @@
 """Data files to a token file."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
@@ -17,6 +18,7 @@ from tiercel.dataset.rows import Reading, Row
 from tiercel.dataset.sources import Source, format_of
 from tiercel.errors import UserError
 from tiercel.hub import ModelSource
+from tiercel.memory import needs
 from tiercel.options.data import DataOptions
 from tiercel.report import Reporter
 
@@ -32,8 +34,6 @@ WARNINGS_OF_A_KIND = 5
 
 
 class Conversion:
-    """Reading alone takes less memory than any training, so ids of usual length need no budget."""
-
     def __init__(
         self,
         model: ModelSource,
@@ -45,6 +45,8 @@ class Conversion:
         self._model = model
         self._options = options
         self._reporter = reporter
+        self._budget = budget
+        self._ram_folder = target.parent if _engine.is_in_ram(target) else None
         self._writer = _engine.TokenFileWriter(target)
         self._columns = Columns(options.columns or {})
         self._reading = Reading(
@@ -68,14 +70,13 @@ class Conversion:
         self._total_bytes = 1
 
     def write(self, sources: list[Source]) -> None:
-        files = [file for source in sources for file in source.files]
-        sizes = {file: file.stat().st_size if file.is_file() else 0 for file in files}
-        self._total_bytes = max(sum(sizes[file] for file in files), 1)
+        files = (file for source in sources for file in source.files.names)
+        self._total_bytes = max(sum(map(_size_of, files)), 1)
         with closing(self._documents):
             for source in sources:
                 for file in source.files:
                     (self._add_prepared if format_of(file) == "prepared" else self._add_file)(file)
-                    self._done_bytes += sizes[file]
+                    self._done_bytes += _size_of(file)
                     self._reached(0)
                 if source.weight is not None:
                     self._documents.drain()
@@ -83,13 +84,15 @@ class Conversion:
             self._documents.drain()
         self._notes.unused_columns = self._columns.unused
         self._notes.unread = list(dict.fromkeys([*self._notes.unread, *self._columns.unread]))
+        self._budget.admit(needs.file_names(len(self._notes.files), self._notes.files.size))
         if self._writer.finish(self._notes.dump()).tokens == 0:
-            which = files[0] if len(files) == 1 else "every data file"
+            is_one = len(sources) == len(sources[0].files) == 1
+            which = sources[0].files.first if is_one else "every data file"
             state = "has only broken records" if self._notes.skipped else "is empty"
             raise UserError(f"{which} {state}. Add records to it.")
 
     def _add_file(self, file: Path) -> None:
-        self._notes.files.append(str(file))
+        self._notes.files.append(file)
         records = 0
         for place, row in READERS[format_of(file)](file, self._reading):
             records += 1
@@ -109,6 +112,7 @@ class Conversion:
                     ) from None
                 self._notes.skipped += 1
                 self._warn(f"skipped {place}: {broken}", "skipped", WARNINGS_OF_A_KIND)
+            del row  # Before the next is read.
         if records == 0 or (file.is_file() and file.stat().st_size == 0):
             self._warn(f"{file} is empty.", "empty", WARNINGS_OF_A_KIND)
 
@@ -130,6 +134,8 @@ class Conversion:
         self._notes.absorb(notes)
 
     def _reached(self, file_bytes: int) -> None:
+        if self._ram_folder is not None:
+            self._budget.admit(needs.ram_file(needs.TOKEN_FILE_GROWTH_BYTES, self._ram_folder))
         share = (self._done_bytes + file_bytes) / self._total_bytes
         self._reporter.progress("reading data", min(share, 1))
 
@@ -138,3 +144,7 @@ class Conversion:
         if count <= most:
             self._notes.warnings.append(message)
             self._reporter.warning(message)
+
+
+def _size_of(file: str | Path) -> int:
+    return os.path.getsize(file) if os.path.isfile(file) else 0

@@ -84,12 +84,22 @@ def _find_cut(text: str, wanted: int, encode: Encode) -> int | None:
         if tokens_after(word.end(), CONTEXT_CHARS):
             return word.end()
     for cut in range(wanted, wanted + OTHER_TRIES):
-        # How white space, repeats and digits are split depends on where their run starts or ends.
-        context = text[cut - CONTEXT_CHARS : cut]
-        is_repeat = context[CONTEXT_CHARS // 2 :] in context[:-1]
-        if context[-1].isspace() or is_repeat or context.isnumeric():
+        if _is_within_run(text, cut):
             continue
         following = tokens_after(cut, CONTEXT_CHARS)
         if following and following == tokens_after(cut, CONTEXT_CHARS + 1):
             return cut
     return None
+
+
+def _is_within_run(text: str, cut: int) -> bool:
+    """How white space, repeats and digits are split depends on where their run starts or ends."""
+    context = text[cut - CONTEXT_CHARS : cut]
+    is_repeat = context[CONTEXT_CHARS // 2 :] in context[:-1]
+    return context[-1].isspace() or is_repeat or context.isnumeric()
+
+
+def has_likely_cut(text: str) -> bool:
+    """Whether it has a place that is tried. Only a tokenizer can tell whether that holds."""
+    tries = range(CONTEXT_CHARS, min(CONTEXT_CHARS + OTHER_TRIES, len(text)))
+    return bool(WORD_END.search(text)) or not all(_is_within_run(text, cut) for cut in tries)

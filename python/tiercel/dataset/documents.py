@@ -8,6 +8,7 @@ from tiercel import _engine
 from tiercel.budget import Budget
 from tiercel.dataset.encoder import Document, Encoder
 from tiercel.dataset.examples import Boundaries
+from tiercel.dataset.extents import width_of
 from tiercel.dataset.notes import Notes
 from tiercel.dataset.records import (
     Broken,
@@ -18,7 +19,7 @@ from tiercel.dataset.records import (
     TextRecord,
     Unsupported,
 )
-from tiercel.dataset.rows import Place
+from tiercel.dataset.rows import SMALL_CHARS, Place
 from tiercel.dataset.settings import own_stop_ids
 from tiercel.dataset.template_arguments import check_arguments, with_defaults, without_defaults
 from tiercel.dataset.template_source import (
@@ -31,6 +32,7 @@ from tiercel.dataset.template_source import (
 from tiercel.dataset.tokenizer import ModelTokenizer
 from tiercel.errors import UserError
 from tiercel.hub import ModelSource
+from tiercel.memory import needs
 from tiercel.options.data import DROPPABLE, DataOptions
 
 if TYPE_CHECKING:
@@ -74,6 +76,8 @@ class Documents:
             record = ChatRecord([question, answer], [1], {})
         elif isinstance(record, ChatRecord) and record.beside_pair and not self._templates:
             record = self._bare_pair(record, place)
+        if isinstance(record, PairRecord | ChatRecord):
+            self._admit_lesson(record, place)
         match record:
             case TextRecord(blocks):
                 if self._tokenizer.end_of_text is None:
@@ -90,6 +94,16 @@ class Documents:
                 self._writer.end_document(document.file, place.line, 0 in is_target)
         kind = KIND_NAMES[type(record)]
         self._notes.kinds[kind] = self._notes.kinds.get(kind, 0) + 1
+
+    def _admit_lesson(self, record: PairRecord | ChatRecord, place: Place) -> None:
+        if isinstance(record, PairRecord):
+            texts = [record.prompt, record.completion]
+        else:
+            values = (value for message in record.messages for value in message.values())
+            texts = [value for value in values if isinstance(value, str)]
+        if (chars := sum(map(len, texts))) > SMALL_CHARS:
+            self._started_encoder()
+            self._budget.admit(needs.lesson(chars * max(map(width_of, texts)), place))
 
     @property
     def _prompts_with_template(self) -> bool:
@@ -182,6 +196,8 @@ class Documents:
     @cached_property
     def _chats(self) -> "Chats":
         """Imports Jinja, which other records do without."""
+        named = self._tokenizer.named
+        self._budget.admit(needs.template())
         from tiercel.dataset.chats import Chats
         from tiercel.dataset.habits import Markers
         from tiercel.dataset.template import ChatTemplate
@@ -194,7 +210,7 @@ class Documents:
         arguments = self._options.template_arg or {}
         check_arguments(sources, arguments)
         name = template_name(self._model.name, self._options.chat_template)
-        template = ChatTemplate(name, sources, self._tokenizer.named | arguments, self._date)
+        template = ChatTemplate(name, sources, named | arguments, self._date)
         markers = Markers(self._tokenizer, own_stop_ids(self._model))
         options = self._options
         chats = Chats(template, markers, self._boundaries, options.train_on, options.drop or ())

@@ -8,20 +8,17 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from tiercel import _engine
-from tiercel.budget import MIB, Budget
+from tiercel.budget import Budget
 from tiercel.dataset.cuts import PIECE_CHARS, Piece, Seam, cut_at_seam, cut_text
 from tiercel.dataset.records import Broken, Span
 from tiercel.dataset.rows import Place
 from tiercel.dataset.tokenizer import ModelTokenizer
 from tiercel.errors import UserError
+from tiercel.memory import needs
 
-THREAD_BYTES = 16 * MIB
 THREAD_BATCH_BYTES = 1 << 18
 RECORD_OVERHEAD_BYTES = 32
 """What a record's own objects cost, as if it were this much more text."""
-RESULT_BYTES_PER_TEXT_BYTE = 200
-"""With two batches held, and a token for each byte."""
-ENCODING_BYTES_PER_TEXT_BYTE = 600
 
 
 class Document(NamedTuple):
@@ -54,18 +51,21 @@ class Encoder:
         self._budget = budget
         self._append = append
         self._end_document = end_document
-        # Half of what is spare stays free for large records.
-        share = budget.spare_bytes() // 4
-        threads = min(threads, 1 + share // THREAD_BYTES)
+        budget.admit(needs.tokenizing())
+        share = max(budget.spare_bytes(), 0) // 4
+        threads = min(threads, 1 + share // needs.THREAD_BYTES)
         if threads < _engine.usable_cores():
             os.environ.setdefault("RAYON_NUM_THREADS", str(threads))
-        self._batch_bytes = min(share // RESULT_BYTES_PER_TEXT_BYTE, threads * THREAD_BATCH_BYTES)
+        self._batch_bytes = min(
+            share // needs.BATCH_BYTES_PER_TEXT_BYTE, threads * THREAD_BATCH_BYTES
+        )
         # With two, cores that have finished their part of one batch go on with the next.
         self._workers = ThreadPoolExecutor(2)
         self._batch: Batch = []
         self._held_bytes = 0
         self._running: tuple[Batch, Future[list[Any]]] | None = None
         self._last_id: int | None = None
+        budget.give_way = self._give_way
 
     def add(self, document: Document, blocks: Iterable[str]) -> None:
         encode, seam = self._tokenizer.encode, document.seam
@@ -82,15 +82,22 @@ class Encoder:
         self._advance()
 
     def close(self) -> None:
+        self._budget.give_way = None
         self._workers.shutdown(cancel_futures=True)
+
+    def _give_way(self, wanted_bytes: int) -> None:
+        batches_bytes = self._batch_bytes * needs.BATCH_BYTES_PER_TEXT_BYTE
+        if wanted_bytes + batches_bytes > self._budget.spare_bytes():
+            self.drain()
+            left = max(self._budget.spare_bytes() - wanted_bytes, 0)
+            self._batch_bytes = min(self._batch_bytes, left // needs.BATCH_BYTES_PER_TEXT_BYTE)
 
     def _add_piece(self, document: Document, piece: Piece) -> None:
         size = len(piece.text) if piece.text.isascii() else len(piece.text.encode())
         is_unbroken = len(piece.text) > 2 * PIECE_CHARS
         if is_unbroken:
             self.drain()
-            purpose = f"an unbroken run of text in {document.place}"
-            self._budget.require(ENCODING_BYTES_PER_TEXT_BYTE * size, purpose)
+            self._budget.admit(needs.unbroken_text(size, document.place))
         self._batch.append((document, piece))
         self._held_bytes += size + RECORD_OVERHEAD_BYTES
         if is_unbroken:

@@ -7,13 +7,12 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+from tiercel.dataset.extents import JsonEnds
 from tiercel.dataset.frames import WRAPPERS, rows_in
 from tiercel.dataset.records import Broken
 from tiercel.dataset.rows import (
-    MOST_RECORD_CHARS,
     SMALL_CHARS,
     TOO_DEEP,
-    TOO_LONG,
     Place,
     Reading,
     Row,
@@ -36,16 +35,26 @@ LONGEST_WORD = len(r"\ud83d\ude00")
 def read_rows(path: Path, reading: Reading) -> Iterator[Row]:
     with ExitStack() as cleanup:
         file = TextFile(path, reading, cleanup)
-        while (start := file.read_block(to_line_end=True)) and _is_no_data(start):
-            file.line += start.endswith("\n")
-        opening = start.strip(BLANK)
-        is_json = extension_of(path) == ".json"
-        is_document = is_json and (not opening.endswith("}") or WRAPPER.match(opening))
-        if opening.startswith("[") or opening == "{" or is_document:
-            rows = _Values(file, start, reading).rows()
-        else:
-            rows = _lines(file, start, reading)
-        yield from _with_tables_spread(rows, reading) if is_json else rows
+        start = read_start(file)
+        rows = (
+            _Values(file, start, reading).rows() if has_values(path, start) else _lines(file, start)
+        )
+        yield from _with_tables_spread(rows, reading) if extension_of(path) == ".json" else rows
+
+
+def read_start(file: TextFile) -> str:
+    """The first line of the data, or a block of it."""
+    while (start := file.read_block(to_line_end=True)) and _is_no_data(start):
+        file.line += start.endswith("\n")
+    return start
+
+
+def has_values(path: Path, start: str) -> bool:
+    """If not, each line is a record."""
+    opening = start.strip(BLANK)
+    is_json = extension_of(path) == ".json"
+    is_document = is_json and bool(not opening.endswith("}") or WRAPPER.match(opening))
+    return opening.startswith("[") or opening == "{" or is_document
 
 
 def _is_no_data(line: str) -> bool:
@@ -62,9 +71,10 @@ def _with_tables_spread(rows: Iterator[Row], reading: Reading) -> Iterator[Row]:
             yield place, row
         for number, inner in enumerate(table or (), 1):
             yield place._replace(record=number), inner
+        del row, table  # Before the next is read.
 
 
-def _lines(file: TextFile, start: str, reading: Reading) -> Iterator[Row]:
+def _lines(file: TextFile, start: str) -> Iterator[Row]:
     while True:
         place = Place(file.path, file.line + 1)
         try:
@@ -73,14 +83,13 @@ def _lines(file: TextFile, start: str, reading: Reading) -> Iterator[Row]:
             file.check(line)
             line = line.rstrip(BLANK).removeprefix("\ufeff")
             if line.startswith("{") or not _is_no_data(line):
-                reading.require_room(line, place)
                 yield place, _object(parse_json(line))
         except json.JSONDecodeError as error:
             fault = f"this is not a JSON record: {_fault(error)} at column {error.colno}"
             yield place, Broken(f"{fault}. Write one object on each line, such as {EXAMPLE}.")
         except Broken as broken:
             yield place, broken
-        start = ""
+        start = line = ""
 
 
 def _object(value: Any) -> dict[str, Any]:
@@ -160,6 +169,8 @@ class _Values:
         value, end = self._decode(place)
         text = self._text[self._at : end]
         self._move_to(end)
+        if len(text) > SMALL_CHARS:
+            self._text, self._at = self._text[end:], 0
         try:
             self._file.check(text)
             check_nesting(value, text)
@@ -183,16 +194,28 @@ class _Values:
                 raise self._malformed(place, "a number has thousands of digits") from None
 
     def _read_more(self, place: Place) -> bool:
-        held = len(self._text) - self._at
-        if held > MOST_RECORD_CHARS:
-            raise UserError(f"{place}: {TOO_LONG}")
-        if held > SMALL_CHARS:
-            self._file.require_room(2 * held, place)
-        block = self._file.read_block(min(max(held, SMALL_CHARS), MOST_RECORD_CHARS + 1 - held))
-        self._text, self._at = self._text[self._at :] + block, 0
-        if held > SMALL_CHARS:
-            self._reading.require_room(self._text, place)
-        return bool(block)
+        self._text, self._at = self._text[self._at :], 0
+        held = len(self._text)
+        if held <= SMALL_CHARS:
+            self._text += self._file.read_block()
+            return len(self._text) > held
+        try:
+            self._text = self._file.gather(self._rest_of_value(), place)
+        except Broken as broken:
+            raise UserError(f"{place}: {broken}") from None
+        return len(self._text) > held
+
+    def _rest_of_value(self) -> Iterator[str]:
+        """The text that is held, and the blocks up to that in which its first value ends."""
+        splitter, has_ended = JsonEnds(0), False
+        for at in range(0, len(self._text), SMALL_CHARS):
+            block = self._text[at : at + SMALL_CHARS]
+            has_ended = has_ended or any(splitter.ends(block))
+            yield block
+        while block := self._file.read_block():
+            yield block
+            if has_ended or any(splitter.ends(block)):
+                return
 
     def _peek(self) -> str:
         """The next character that is not white space, or nothing at the end of the file."""

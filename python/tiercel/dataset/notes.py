@@ -1,11 +1,12 @@
 """What a token file says of its own making, as JSON at its end."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self, get_origin, get_type_hints
 
 from tiercel import _engine
+from tiercel.dataset.packed import PackedNames
 from tiercel.errors import UserError
 
 VERSION = 1
@@ -13,7 +14,7 @@ VERSION = 1
 
 @dataclass
 class Notes:
-    files: list[str] = field(default_factory=list)
+    files: PackedNames = field(default_factory=PackedNames)
     kinds: dict[str, int] = field(default_factory=dict)
     """How many records were of each."""
     skipped: int = 0
@@ -38,7 +39,8 @@ class Notes:
 
     def absorb(self, other: Self) -> None:
         """Accounts for the documents of another file, which follow those so far."""
-        self.files += other.files
+        for file in other.files:
+            self.files.append(file)
         for kind, count in other.kinds.items():
             self.kinds[kind] = self.kinds.get(kind, 0) + count
         self.skipped += other.skipped
@@ -49,7 +51,7 @@ class Notes:
         self.unread += [name for name in other.unread if name not in self.unread]
 
     def dump(self) -> str:
-        return json.dumps({"version": VERSION, **asdict(self)})
+        return json.dumps({"version": VERSION, **vars(self)}, default=list)
 
     @classmethod
     def of(cls, file: _engine.TokenFile, path: Path) -> Self:
@@ -57,7 +59,9 @@ class Notes:
             stored = json.loads(file.notes())
             if stored.pop("version") != VERSION:
                 raise UserError(f"{path} is from another version of Tiercel. Prepare it again.")
-            notes = cls(**stored)
+            if not isinstance(files := stored.pop("files", []), list):
+                raise TypeError
+            notes = cls(PackedNames(files), **stored)
             kinds = get_type_hints(cls).items()
             given = vars(notes)
             if not all(isinstance(given[name], get_origin(kind) or kind) for name, kind in kinds):

@@ -7,16 +7,19 @@ from tiercel.dataset.template_source import HOW_TO_GIVE_ONE, date_for, find_temp
 from tiercel.dataset.tokenizer import ModelTokenizer
 from tiercel.errors import UserError
 from tiercel.hub import ModelSource
+from tiercel.memory import needs
 from tiercel.options.data import ChatOptions
 
 
 class Prompter:
     def __init__(self, model: ModelSource, options: ChatOptions, budget: Budget) -> None:
         self._tokenizer = ModelTokenizer(model, budget)
+        self._budget = budget
         self._template = None
         stops = {*own_stop_ids(model), self._tokenizer.end_of_text}
         sources = find_templates(model.tokenizer_folder, options.chat_template)
         if sources and not options.joins_pairs:
+            budget.admit(needs.template())
             from tiercel.dataset.habits import Habits, Markers
             from tiercel.dataset.template import ChatTemplate
 
@@ -37,6 +40,8 @@ class Prompter:
             remedy = "Leave out --raw." if raw else f"This model has none. {HOW_TO_GIVE_ONE}"
             remedy = "Leave out --chat-template none." if self._is_always_raw else remedy
             raise UserError(f"--system needs a chat template. {remedy}")
+        size = len(f"{prompt}{system or ''}".encode(errors="replace"))
+        self._budget.admit(needs.unbroken_text(size, "the prompt"))
         messages = [] if system is None else [{"role": "system", "content": system}]
         messages.append({"role": "user", "content": prompt})
         try:

@@ -16,8 +16,6 @@ TOO_LONG = f"the record has over {MOST_RECORD_CHARS:,} characters. Split it, or 
 TOO_DEEP = f"the record is nested too deeply. Keep it within {DEEPEST_NESTING} levels."
 SMALL_CHARS = 1 << 16
 """Text up to this long is handled without asking the budget."""
-BYTES_PER_VALUE = 48
-BYTES_PER_CONTAINER = 200
 
 
 class Place(NamedTuple):
@@ -45,15 +43,6 @@ class Reading:
     drops_media: bool
     reached: Callable[[int], None]
     """Is told how many of the file's bytes have been read."""
-
-    def require_room(self, text: str, place: Place) -> None:
-        """For the values that `text` may stand for, and the copies made on their way."""
-        if len(text) <= SMALL_CHARS:
-            return
-        needed = len(text) * (4 if text.isascii() and "\\u" not in text else 16)
-        needed += BYTES_PER_VALUE * text.count(",")
-        needed += BYTES_PER_CONTAINER * (text.count("[") + text.count("{"))
-        self.budget.require(needed, f"the record in {place}")
 
 
 def check_nesting(value: object, text: str) -> None:

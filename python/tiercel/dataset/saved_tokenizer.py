@@ -8,7 +8,7 @@ import json
 from typing import Any
 
 from tiercel import _engine
-from tiercel.budget import MIB, Budget
+from tiercel.budget import Budget
 from tiercel.dataset import tokenizer_classes as classes
 from tiercel.dataset.settings import read_settings
 from tiercel.dataset.template_source import find_templates
@@ -16,8 +16,6 @@ from tiercel.dataset.tokenizer import ModelTokenizer
 from tiercel.dataset.tokenizer_settings import BOUNDS, CONFIG_NAME, TOKEN_FLAGS
 from tiercel.hub import ModelSource
 
-LIBRARY_BYTES = 8 * MIB
-"""No text is tokenized here, so a budget that did for the data does for this too."""
 OTHER_IDS = ("split_special_tokens", "fix_mistral_regex")
 """Settings with which transformers departs from tokenizer.json."""
 
@@ -29,7 +27,7 @@ def with_tokenizer_as_used(
     folder = model.tokenizer_folder
     if not (folder / "tokenizer.json").is_file():
         return files
-    tokenizer = ModelTokenizer(model, budget, LIBRARY_BYTES)
+    tokenizer = ModelTokenizer(model, budget)
     own = files.get(CONFIG_NAME)
     config = json.loads(own) if own else read_settings(folder / CONFIG_NAME)
     has_template = "chat_template.jinja" in files or bool(find_templates(folder))

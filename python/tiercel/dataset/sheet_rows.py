@@ -2,7 +2,6 @@
 
 import datetime
 import re
-import sys
 import warnings
 import zipfile
 from collections.abc import Iterator
@@ -11,19 +10,15 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
-from tiercel.budget import MIB
 from tiercel.dataset.header import HOW_FAR_IT_IS_SOUGHT, MOST_TITLE_ROWS, Header
 from tiercel.dataset.records import Broken
 from tiercel.dataset.rows import Place, Reading, Row
 from tiercel.dataset.splits import TRAIN, split_named
 from tiercel.dataset.text_file import ByteFile, seekable
 from tiercel.errors import UserError
+from tiercel.memory import needs
+from tiercel.memory.needs import MIB, Need
 
-LIBRARY_BYTES = 32 * MIB
-BYTES_PER_STRINGS_BYTE = 8
-"""A workbook keeps the texts of all its cells in one table, which the library loads."""
-BYTES_PER_SHEET_BYTE = 1
-"""The library leaves an empty element behind for each row."""
 MERGED = re.compile(rb"""<(?:\w+:)?mergeCell\s+ref=["']([A-Z]{1,3})(\d+):[A-Z]+(\d+)["']""")
 LONGEST_TAG = 100
 
@@ -60,15 +55,16 @@ def read_rows(path: Path, reading: Reading) -> Iterator[Row]:
                     yield _place(path, sheet, number), row
 
 
+def list_parts(content: IO[bytes], path: Path) -> list[tuple[str, int]]:
+    """The names and the unpacked sizes of a workbook's XML files."""
+    with _explaining_errors(path):
+        parts = zipfile.ZipFile(content).infolist()
+    return [(part.filename, part.file_size) for part in parts if part.filename.endswith(".xml")]
+
+
 def _load(content: IO[bytes], path: Path, reading: Reading) -> Any:
-    needed = 0 if "openpyxl" in sys.modules else LIBRARY_BYTES
-    for part in zipfile.ZipFile(content).infolist():
-        is_strings = "strings" in part.filename.lower()
-        if part.filename.endswith(".xml"):
-            needed += part.file_size * (
-                BYTES_PER_STRINGS_BYTE if is_strings else BYTES_PER_SHEET_BYTE
-            )
-    reading.budget.require(needed, f"reading {path}")
+    book = needs.workbook(list_parts(content, path), path)
+    reading.budget.admit(Need(book.bytes + needs.library("openpyxl", "").bytes, book.purpose))
     import openpyxl
 
     return openpyxl.load_workbook(content, read_only=True, data_only=True, keep_links=False)

@@ -6,8 +6,10 @@ import re
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 
+from tiercel.dataset.packed import PackedNames, PackedPaths
 from tiercel.errors import UserError
 from tiercel.report import counted
 
@@ -57,7 +59,7 @@ class Source:
     """One DATA argument."""
 
     name: str
-    files: tuple[Path, ...]
+    files: PackedPaths
     weight: float | None = None
     warnings: tuple[str, ...] = ()
     remarks: tuple[str, ...] = ()
@@ -66,13 +68,13 @@ class Source:
     """Whether it stands beside the main data, for which the options may be meant."""
 
 
-def extension_of(file: Path) -> str:
+def extension_of(file: str | Path) -> str:
     """That of the content, if the file is compressed."""
-    suffix = file.suffix.lower()
-    return Path(file.stem).suffix.lower() if suffix in COMPRESSED else suffix
+    stem, suffix = os.path.splitext(os.fspath(file).lower())
+    return os.path.splitext(stem)[1] if suffix in COMPRESSED else suffix
 
 
-def format_of(file: Path) -> str | None:
+def format_of(file: str | Path) -> str | None:
     return FORMATS.get(extension_of(file))
 
 
@@ -98,45 +100,75 @@ def _source(name: str, weight: float | None) -> Source:
             raise UserError(
                 f"{name} is in no format that Tiercel reads. Give files that end in {KNOWN}."
             )
-        return Source(name, (Path(name),), weight)
+        return Source(name, PackedPaths([Path(name)]), weight)
     matches = [name] if os.path.isdir(name) else sorted(glob.glob(name, recursive=True))
     if not matches:
         raise UserError(f"there is no file {name}. Check its name.")
-    found = list(dict.fromkeys(file for match in matches for file in _files_in(Path(match))))
-    files = [file for file in found if format_of(file)]
-    if any(format_of(file) != "text" for file in files):
-        files = [file for file in files if not ABOUT_RECORDS.match(file.name)]
-    if not files:
+    found = PackedNames(_files_of(matches))
+    del matches
+    has_records = any(format_of(file) not in (None, "text") for file in found)
+
+    def is_taken(file: str) -> bool:
+        return bool(format_of(file)) and not (has_records and _is_about_records(file))
+
+    if not (files := PackedPaths(filter(is_taken, found))):
         raise UserError(f"{name} has no data. Give files that end in {KNOWN}.")
     _check_nothing_is_missed(name, found, files)
-    return Source(name, tuple(files), weight, tuple(_left_out(name, found, files)))
+    others = PackedNames(
+        file
+        for file in found
+        if not is_taken(file) and os.path.basename(file) != "dataset_dict.json"
+    )
+    if not others:
+        return Source(name, files, weight)
+    example = min(map(Path, others))
+    warning = f"{name}: left out {len(others)} of {len(found)} files, such as {example}."
+    return Source(name, files, weight, (warning,))
 
 
-def _check_nothing_is_missed(name: str, found: list[Path], files: list[Path]) -> None:
+def _is_about_records(file: str) -> bool:
+    return bool(ABOUT_RECORDS.match(os.path.basename(file)))
+
+
+def _check_nothing_is_missed(name: str, found: PackedNames, files: PackedPaths) -> None:
     """But manual.pdf beside manual.txt is what that was made from, and so is manual.zip."""
-    has_only_readme = all(ABOUT_RECORDS.match(file.name) for file in files)
-    missed = [
+    has_only_readme = all(map(_is_about_records, files.names))
+    missed = PackedPaths(
         file
         for file in found
         if not format_of(file)
         and (has_only_readme or UNREADABLE.fullmatch(extension_of(file)))
-        and not ABOUT_RECORDS.match(f"{file.name}.")
-    ]
-    if missed:
-        converted = {_without_extensions(p) for file in files for p in (file, *file.parents)}
-        missed = [file for file in missed if _without_extensions(file) not in converted]
-    if missed:
+        and not _is_about_records(f"{file}.")
+    )
+    if unconverted := {hash(_without_extensions(file)) for file in missed}:
+        for file in files:
+            unconverted -= {hash(_without_extensions(path)) for path in (file, *file.parents)}
+    if unconverted:
+        missed = PackedPaths(f for f in missed if hash(_without_extensions(f)) in unconverted)
         suffixes = sorted({file.suffix for file in files})
         patterns = [os.path.join(glob.escape(name), "**", f"*{suffix}") for suffix in suffixes]
         raise UserError(
             f"{name} has {counted(len(missed), 'file')} in no format that Tiercel reads, such as "
-            f"{missed[0]}. Convert such files to {KNOWN}. To train without them, name the others, "
-            f"as in {shlex.join(patterns if os.path.isdir(name) else [str(files[0])])}."
+            f"{missed.first}. Convert such files to {KNOWN}. To train without them, name the "
+            f"others, as in {shlex.join(patterns if os.path.isdir(name) else [str(files.first)])}."
         )
 
 
 def _without_extensions(path: Path) -> Path:
     return path.parent / Path(path.stem if path.suffix.lower() in COMPRESSED else path.name).stem
+
+
+def _files_of(matches: list[str]) -> Iterator[Path]:
+    """Each once, though a pattern may match a folder and what is in it."""
+    files = (file for match in matches for file in _files_in(Path(match)))
+    if len(matches) == 1 or not any(map(os.path.isdir, matches)):
+        yield from (file for file, _ in groupby(files))
+        return
+    seen = set()
+    for file in files:
+        if (key := os.fspath(file)) not in seen:
+            seen.add(key)
+            yield file
 
 
 def _files_in(path: Path) -> Iterator[Path]:
@@ -154,15 +186,11 @@ def _files_in(path: Path) -> Iterator[Path]:
             continue
         visited.add(real)
         subfolders[:] = sorted(name for name in subfolders if not name.startswith((".", "__")))
-        if set(names) >= SAVED_DATASET_MARKS:
+        if all(mark in names for mark in SAVED_DATASET_MARKS):
             names[:] = [name for name in names if name != "state.json" and not CACHED.match(name)]
-        yield from (Path(folder, name) for name in sorted(names) if not name.startswith(HIDDEN))
+        names.sort()
+        yield from (Path(folder, name) for name in names if not name.startswith(HIDDEN))
 
 
 def _refuse_folder(error: OSError) -> None:
     raise UserError(f"cannot read {error.filename}: {error.strerror}. Check its permissions.")
-
-
-def _left_out(name: str, found: list[Path], files: list[Path]) -> Iterator[str]:
-    if others := sorted(f for f in set(found) - set(files) if f.name != "dataset_dict.json"):
-        yield f"{name}: left out {len(others)} of {len(found)} files, such as {others[0]}."

@@ -2,11 +2,15 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
+from itertools import groupby
 from pathlib import Path
 from typing import Protocol
 
+from tiercel.dataset.packed import PackedPaths
 from tiercel.dataset.sources import Names, Source, format_of, list_sources
 from tiercel.errors import UserError
 
@@ -16,6 +20,7 @@ SPLIT_OF_WORD = {
     **dict.fromkeys(("validation", "valid", "val", "dev", "eval", "evaluation"), VALIDATION),
     **dict.fromkeys(("test", "testing"), TEST),
 }
+SPLIT_WORD = re.compile("|".join(SPLIT_OF_WORD))
 WORD = re.compile(r"[^\W\d_]+")
 
 
@@ -65,24 +70,29 @@ def _narrowed(source: Source, wanted: list[str]) -> Source:
     if (kept := next((split for split in wanted if split in splits), None)) is None:
         raise UserError(
             f"{source.name} has a validation and a test split, and none for training. To train on "
-            f"one of them, name its files, such as {source.files[0]}."
+            f"one of them, name its files, such as {source.files.first}."
         )
     others = " and ".join(split for split in splits if split != kept)
     remark = f"{source.name}: took the {kept} split ({_some(splits[kept])}), and left out {others}"
     return replace(source, files=splits[kept], remarks=(*source.remarks, remark))
 
 
-def _splits(source: Source) -> dict[str, tuple[Path, ...]]:
+def _splits(source: Source) -> dict[str, PackedPaths]:
     """Files whose names tell no split are for training."""
-    common = os.path.commonpath([os.path.abspath(file.parent) for file in source.files])
-    splits: dict[str, list[Path]] = {}
-    paths = [Path(os.path.relpath(file, common)) for file in source.files]
-    has_train = any(_split_of(path, by_any_word=True) == TRAIN for path in paths)
-    for file, path in zip(source.files, paths, strict=True):
+    folders = (os.path.abspath(f) for f, _ in groupby(map(os.path.dirname, source.files.names)))
+    common = reduce(lambda first, second: os.path.commonpath([first, second]), folders)
+
+    def split_of(file: str, by_any_word: bool) -> str | None:
+        path = os.path.abspath(file).removeprefix(common).lstrip("/")
+        return _split_of(Path(path), by_any_word) if SPLIT_WORD.search(path.lower()) else None
+
+    has_train = any(split_of(file, by_any_word=True) == TRAIN for file in source.files.names)
+    splits: defaultdict[str, PackedPaths] = defaultdict(PackedPaths)
+    for file in source.files.names:
         # Among documents, test-plan.txt is one more, unless there is a train-plan.txt too.
-        split = _split_of(path, by_any_word=has_train or format_of(file) != "text")
-        splits.setdefault(split or TRAIN, []).append(file)
-    return {split: tuple(files) for split, files in splits.items()}
+        split = split_of(file, by_any_word=has_train or format_of(file) != "text")
+        splits[split or TRAIN].names.append(file)
+    return dict(splits)
 
 
 def _split_of(path: Path, by_any_word: bool) -> str | None:
@@ -110,8 +120,8 @@ def _without(sources: list[Source], held_out: list[Source]) -> list[Source]:
         return [replace(sources[0], warnings=(*sources[0].warnings, warning)), *sources[1:]]
     kept, remarks = [], []
     for source in sources:
-        shared = [file for file in source.files if _identity(file) in unseen]
-        files = tuple(file for file in source.files if _identity(file) not in unseen)
+        shared = PackedPaths(file for file in source.files.names if _identity(file) in unseen)
+        files = PackedPaths(file for file in source.files.names if _identity(file) not in unseen)
         if shared:
             remarks.append(f"--eval-data names {_some(shared)}, which is not trained on")
         if files:
@@ -133,5 +143,5 @@ def _identity(name: str | Path) -> object:
     return status.st_dev, status.st_ino
 
 
-def _some(files: Sequence[Path]) -> str:
-    return f"{files[0]}" + (f" and {len(files) - 1:,} more" if len(files) > 1 else "")
+def _some(files: PackedPaths) -> str:
+    return f"{files.first}" + (f" and {len(files) - 1:,} more" if len(files) > 1 else "")

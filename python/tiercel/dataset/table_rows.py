@@ -4,22 +4,24 @@ import csv
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Self
 
 from tiercel.budget import Budget
+from tiercel.dataset.extents import extend
 from tiercel.dataset.header import BLANK, HOW_FAR_IT_IS_SOUGHT, MOST_TITLE_ROWS, Header
 from tiercel.dataset.records import Broken
 from tiercel.dataset.rows import MOST_RECORD_CHARS, SMALL_CHARS, TOO_LONG, Place, Reading, Row
 from tiercel.dataset.text_file import TextFile
 from tiercel.errors import UserError
+from tiercel.memory import needs
 
 SEPARATORS = ",\t;|"
 NO_SEPARATOR = "\x1f"
 CODE_FENCE = ["```"]
 MOST_ROW_LINES = 1 << 20
 TOO_MANY_LINES = f"the row has over {MOST_ROW_LINES:,} lines. Split it."
-CSV_BYTES_PER_CHAR = 16
 QUOTING = 'Put a cell that has a separator, a quote or a line end in quotes, and write " as "".'
 
 
@@ -31,18 +33,19 @@ def read_rows(path: Path, reading: Reading) -> Iterator[Row]:
             return
         header, separator, spaced = found
         lines = _Lines(file, reading.budget)
-        reader = csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True)
+        # Each row gets its own reader, since one keeps a buffer as large as its largest cell.
+        reader = partial(csv.reader, delimiter=separator, skipinitialspace=spaced, strict=True)
         while True:
             place = lines.start_row()
             try:
-                if (cells := _next_cells(reader, lines, separator)) is None:
+                if (cells := _next_cells(reader(lines), lines, separator)) is None:
                     return
-                text = "".join(lines.taken)
-                file.check(text)
-                reading.require_room(text, place)
-                is_filled = "".join(cells).strip(BLANK) and cells != CODE_FENCE
+                file.check("".join(lines.taken))
+                lines.taken.clear()
+                is_filled = any(cell.strip(BLANK) for cell in cells) and cells != CODE_FENCE
                 if is_filled and (fields := _fields(header, cells)):
                     yield place, fields
+                cells = fields = None  # Before the next is read.
             except Broken as broken:
                 lines.give_back_all_but_first()
                 yield place, broken
@@ -56,12 +59,15 @@ class _Lines:
         self._budget = budget
         self._again: deque[str] = deque()
         self._chars = 0
+        self._extent, self._measured_lines = needs.Extent(), 0
         self._place = Place(file.path)
         self.taken: list[str] = []
         self.is_malformed = False
 
     def start_row(self) -> Place:
         self.taken, self._chars, self.is_malformed = [], 0, False
+        if self._measured_lines:
+            self._extent, self._measured_lines = needs.Extent(), 0
         self._place = Place(self._file.path, self._file.line + 1 - len(self._again))
         return self._place
 
@@ -74,7 +80,8 @@ class _Lines:
         return self
 
     def __next__(self) -> str:
-        if not (line := self._again.popleft() if self._again else self._file.read_line()):
+        line = self._again.popleft() if self._again else self._file.read_line(need=needs.table_row)
+        if not line:
             self._file.line -= 1
             raise StopIteration
         self.taken.append(line)
@@ -83,9 +90,11 @@ class _Lines:
             self.is_malformed = True
             fault = TOO_LONG if self._chars > MOST_RECORD_CHARS else TOO_MANY_LINES
             raise Broken(f"{fault} Or is a quote not closed?")
-        if (self._chars - len(line)) // SMALL_CHARS != self._chars // SMALL_CHARS > 1:
-            purpose = f"the row in {self._place}, whose quote may not be closed"
-            self._budget.require(CSV_BYTES_PER_CHAR * self._chars, purpose)
+        if len(self.taken) > 1 and self._chars > self._extent.chars + SMALL_CHARS:
+            for each in self.taken[self._measured_lines :]:
+                extend(self._extent, each)
+            self._measured_lines = len(self.taken)
+            self._budget.admit(needs.table_row(self._extent, self._place).less(2 * self._chars))
         return line.removeprefix("\ufeff") if len(self.taken) == 1 else line
 
 

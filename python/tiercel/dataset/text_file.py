@@ -1,21 +1,28 @@
 """A data file as text, whatever its compression, byte-order mark, encoding and line ends."""
 
-import shutil
 import sys
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any, cast
 
+from tiercel import _engine
+from tiercel.dataset.extents import extend
 from tiercel.dataset.records import SURROGATE, Broken
 from tiercel.dataset.rows import MOST_RECORD_CHARS, SMALL_CHARS, TOO_LONG, Place, Reading
 from tiercel.decoding import NOT_TEXT, open_text
 from tiercel.errors import UserError
+from tiercel.memory import needs
+from tiercel.memory.needs import MIB, Need
 
 GZIP_MAGIC = b"\x1f\x8b"
 ZSTD_MAGICS = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # The second is how pzstd starts.
+BLOCKS_PER_CHECK = 16
+
+RecordNeed = Callable[[needs.Extent, object], Need]
 
 
 class ByteFile:
@@ -63,7 +70,13 @@ def seekable(file: ByteFile, reading: Reading, cleanup: ExitStack) -> IO[bytes]:
         return cast(IO[bytes], file.raw)
     with file.explaining_errors():
         copy = cleanup.enter_context(tempfile.TemporaryFile(dir=reading.scratch))  # noqa: SIM115
-        shutil.copyfileobj(file.stream, copy)
+        opened = Path(f"/proc/self/fd/{copy.fileno()}")
+        if is_in_ram := reading.budget.count_file(opened):
+            cleanup.callback(reading.budget.forget_file, opened)
+        while block := file.stream.read(MIB):
+            if is_in_ram:
+                reading.budget.admit(needs.ram_file(len(block), reading.scratch))
+            copy.write(block)
     copy.seek(0)
     return copy
 
@@ -95,28 +108,46 @@ class TextFile:
             self._reading.reached(self._bytes.raw.tell() if self._bytes.raw.seekable() else 0)
         return block
 
-    def read_line(self, start: str = "") -> str:
+    def read_line(self, start: str = "", need: RecordNeed = needs.record) -> str:
         """The line that begins with `start`. One that is too long is Broken, and left behind."""
         self.line += 1
         block = start or self.read_block(to_line_end=True)
         if block.endswith("\n") or not block:
             return block
-        blocks, chars = [block], len(block)
-        while block and not block.endswith("\n"):
-            block = self.read_block(to_line_end=True)
-            chars += len(block)
-            if chars <= MOST_RECORD_CHARS:
-                blocks.append(block)
-                if len(blocks) % 16 == 0:
-                    self.require_room(chars, Place(self.path, self.line))
-            elif not self._reading.skips_broken:
-                break
-        if chars > MOST_RECORD_CHARS:
-            raise Broken(TOO_LONG)
-        return "".join(blocks)
+        blocks = self._rest_of_line(block)
+        try:
+            return self.gather(blocks, Place(self.path, self.line), need)
+        except Broken:
+            if self._reading.skips_broken:
+                deque(blocks, maxlen=0)
+            raise
 
-    def require_room(self, chars: int, place: Place) -> None:
-        self._reading.budget.require(4 * chars, f"the record in {place}")
+    def _rest_of_line(self, block: str) -> Iterator[str]:
+        yield block
+        while not block.endswith("\n") and (block := self.read_block(to_line_end=True)):
+            yield block
+
+    def gather(self, blocks: Iterable[str], place: Place, need: RecordNeed = needs.record) -> str:
+        """Joins a record's text. If there is no room for it, it is still measured to its end."""
+        budget, extent = self._reading.budget, needs.Extent()
+        held: list[str] | None = []
+        for block in blocks:
+            if extend(extent, block).chars > MOST_RECORD_CHARS:
+                raise Broken(TOO_LONG)
+            if held is not None:
+                held.append(block)
+                if len(held) % BLOCKS_PER_CHECK == 0:
+                    rest = need(extent, place).less(extent.chars)
+                    held = held if budget.has_room(rest) else None
+        if held is None:
+            raise budget.shortage(need(extent, place))
+        if extent.chars <= SMALL_CHARS:
+            return "".join(held)
+        budget.admit(need(extent, place).less(extent.chars))
+        text = "".join(held)
+        held.clear()
+        _engine.return_free_memory()
+        return text
 
     def find_fault(self, text: str) -> tuple[int, Broken] | None:
         """The first sign that the file is not text, and the number of line ends before it."""

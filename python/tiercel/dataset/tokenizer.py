@@ -3,32 +3,26 @@
 import hashlib
 import re
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tiercel.budget import MIB, Budget
+from tiercel.budget import Budget
 from tiercel.dataset.records import Broken
 from tiercel.dataset.settings import ids_in, read_settings
 from tiercel.dataset.tokenizer_classes import imposed_class, rebuild_as
 from tiercel.dataset.tokenizer_settings import BOUNDS, TokenizerSettings
 from tiercel.errors import UserError
 from tiercel.hub import ModelSource
+from tiercel.memory import needs
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-WORKING_BYTES = 32 * MIB
-"""The library, one thread's piece of text, and the tokenizer's cache of words."""
-LOADING_BYTES_PER_STRING = 280
-"""Of the vocabulary and the merges. GPT-2's and SmolLM2's tokenizers take 180 to 260."""
 MARKER = re.compile(r"[<\[].+[>\]]")
 
 
 class ModelTokenizer:
-    def __init__(
-        self, model: ModelSource, budget: Budget, working_bytes: int = WORKING_BYTES
-    ) -> None:
-        self.library = _load(model.tokenizer_folder, budget, working_bytes)
+    def __init__(self, model: ModelSource, budget: Budget) -> None:
+        self.library = _load(model, budget)
         self._own_size = self.library.get_vocab_size()
         self.settings = TokenizerSettings.of(model.tokenizer_folder)
         config = read_settings(model.folder / "config.json")
@@ -88,15 +82,16 @@ def find_tokenizer(model: ModelSource, budget: Budget) -> ModelTokenizer | None:
     return ModelTokenizer(model, budget) if has_one else None
 
 
-def _load(model: Path, budget: Budget, working_bytes: int) -> "Tokenizer":
-    file = model / "tokenizer.json"
+def _load(model: ModelSource, budget: Budget) -> "Tokenizer":
+    file = model.tokenizer_folder / "tokenizer.json"
     if not file.is_file():
+        model.check_absent(file.name)
         raise UserError(
-            f"the data is text, and {model} has no tokenizer.json. Copy the model's there, or "
-            "give records of input_ids. From vocab.json and merges.txt or tokenizer.model, "
+            f"the data is text, and {file.parent} has no tokenizer.json. Copy the model's there, "
+            "or give records of input_ids. From vocab.json and merges.txt or tokenizer.model, "
             "transformers writes one: AutoTokenizer.from_pretrained(DIR).save_pretrained(DIR)."
         )
-    budget.require(_loading_bytes(file) + working_bytes, "tokenizing the data")
+    budget.admit(needs.tokenizer(file))
     from tokenizers import Tokenizer
 
     try:
@@ -108,12 +103,6 @@ def _load(model: Path, budget: Budget, working_bytes: int) -> "Tokenizer":
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
-
-
-def _loading_bytes(file: Path) -> int:
-    with file.open("rb") as stream:
-        quotes = sum(block.count(b'"') for block in iter(lambda: stream.read(MIB), b""))
-    return 2 * file.stat().st_size + LOADING_BYTES_PER_STRING * quotes // 2
 
 
 def _special_tokens_around(tokenizer: "Tokenizer") -> tuple[list[int], list[int]]:

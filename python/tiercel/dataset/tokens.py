@@ -17,6 +17,7 @@ from tiercel.dataset.sources import Source, format_of
 from tiercel.dataset.tokenizer import ModelTokenizer
 from tiercel.errors import RunError, UserError
 from tiercel.hub import ModelSource
+from tiercel.memory import needs
 from tiercel.options.data import DataOptions, Template
 from tiercel.report import Reporter, counted
 
@@ -45,20 +46,22 @@ def token_file(
     folder: Path | None = None,
     label: str = "Data",
 ) -> Iterator[Tokens]:
-    """A file made for the run lies in `folder`, or else beside the cache, and goes at the end."""
+    """A file made for the run lies in `folder` or `token_folder()`, and goes at the end."""
     for source in sources:
         for warning in source.warnings:
             reporter.warning(warning)
         for remark in source.remarks:
             reporter.display.say(f"Files    {remark}")
-    path, *others = (file for source in sources for file in source.files)
+    path, count = sources[0].files.first, sum(len(source.files) for source in sources)
+    budget.admit(needs.file_names(count, sum(source.files.names.size for source in sources)))
     with ExitStack() as cleanup:
         try:
-            if not others and format_of(path) == "prepared":
+            if count == 1 and format_of(path) == "prepared":
                 _check_prepared(path, model, options, budget, reporter)
                 origin = ", prepared"
             else:
-                path = cleanup.enter_context(scratch.token_file(folder or _scratch_folder()))
+                path = cleanup.enter_context(scratch.token_file(folder or token_folder()))
+                budget.count_file(path)
                 was_cached = _fill(path, sources, model, options, budget, reporter)
                 origin = ", from the cache" if was_cached else ""
                 if not any(source.is_secondary for source in sources):
@@ -71,10 +74,11 @@ def token_file(
         yield Tokens(path, notes, model, options.chat_template)
 
 
-def _scratch_folder() -> Path:
+def token_folder(out: Path | None = None) -> Path:
+    """A run's `out`, or else the cache's folder, or a folder on a disk if those are in RAM."""
     from tiercel.dataset.cache import private_folder
 
-    return private_folder() or Path(tempfile.gettempdir())
+    return _engine.folder_on_disk(out or private_folder() or Path(tempfile.gettempdir()))
 
 
 def _check_prepared(
@@ -103,6 +107,8 @@ def _fill(
 
     checking = partial(reporter.progress, "checking data")
     entry = find_entry(sources, model, options, checking)
+    if entry and _engine.is_in_ram(path):
+        budget.admit(needs.ram_file(entry.size(), path.parent))
     if entry and entry.restore(path, checking):
         for warning in Notes.of(_engine.TokenFile(path), path).warnings:
             reporter.warning(warning)

@@ -10,6 +10,7 @@ from typing import Any
 
 from tiercel import _engine
 from tiercel.budget import Budget
+from tiercel.ranks.job import launcher_bytes
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Inputs:
     """What checkpoints keep for `--resume`. Only the first rank needs it."""
     token_rows: list[int] | None = None
     """The ids whose rows of the embedding and the head are trained beside an adapter."""
+    ram_file_bytes: int | None = None
+    """What the files that were made for the run take of this host's memory."""
 
 
 @contextmanager
@@ -43,7 +46,8 @@ def shared_inputs(
     all_names = _exchange(job, names)
     alike = [rank for rank, other in enumerate(all_names) if other == names]
     resident = _exchange(job, _engine.resident_bytes())
-    budget = Budget(memory, sum(resident[rank] for rank in job.host_ranks if rank != job.rank))
+    others = launcher_bytes() + sum(resident[rank] for rank in job.host_ranks if rank != job.rank)
+    budget = Budget(memory, others, len(job.host_ranks))
 
     with ExitStack() as cleanup:
         own: list[Inputs] = []

@@ -7,6 +7,7 @@
 #include "tiercel/audit/paced.h"
 #include "tiercel/audit/passages.h"
 #include "tiercel/audit/trained_run.h"
+#include "tiercel/engine/evaluation.h"
 #include "tiercel/engine/model_source.h"
 #include "tiercel/engine/settings.h"
 
@@ -136,6 +137,26 @@ void check_audit(const TrainOptions& options, const AuditOptions& audit) {
   rows_as_trained(options, audit);
 }
 
+LeastMemory least_for_audit(const TrainOptions& given, const AuditOptions& audit,
+                            const JobOutline& outline) {
+  const int64_t positions = limits_of(given, audit).positions;
+  TrainOptions options = given;
+  options.seq_len = choose_row_length(given, audit, positions);
+  if (audit.data.tokens.empty() && !given.seq_len &&
+      options.seq_len != trained_run(given).row_length) {
+    options.seq_len = std::clamp(round_up(outline.longest_whole, kRowLengthMultiple),
+                                 *options.seq_len, positions);
+  }
+  std::vector<LeastMemory> passes{least_for_evaluation(options, outline)};
+  if (!audit.base.empty()) {
+    passes.push_back(least_for_evaluation(base_options(options, audit), outline));
+  }
+  // The control has a sample too.
+  const int64_t count = std::min(2 * audit.sample, outline.examples);
+  if (count > 0) passes.push_back(least_for_samples(options, audit.suffix_tokens, count));
+  return std::ranges::max(passes, {}, &LeastMemory::bytes);
+}
+
 std::string audit(const TrainOptions& given, const InferenceSite& site, const AuditOptions& audit) {
   TIERCEL_ASSERT(site.job.ranks() == 1);
   TIERCEL_ASSERT(audit.control.tokens.empty() || given.holdout.value_or(0) == 0);
@@ -144,12 +165,13 @@ std::string audit(const TrainOptions& given, const InferenceSite& site, const Au
   TrainOptions options = given;
   options.seq_len = choose_row_length(given, audit, limits.positions);
   const TrainOptions base = base_options(options, audit);
-  // Damage there is to be found now, and not after the first model's passes.
-  if (!audit.base.empty()) open_starting_weights(base, resolve_model(base), [](const auto&) {});
 
   BatchOptions rows = rows_as_trained(options, audit);
   rows.vocabulary = limits.vocabulary;
   Evidence evidence = read_records(audit, rows, site.observer);
+  if (audit.fetch_weights) audit.fetch_weights();
+  // Damage there is to be found now, and not after the first model's passes.
+  if (!audit.base.empty()) open_starting_weights(base, resolve_model(base), [](const auto&) {});
 
   // It is the shorter job, and may well need the larger budget.
   if (audit.sample > 0 && std::ranges::any_of(evidence.data.set->records(), &Record::is_judged)) {

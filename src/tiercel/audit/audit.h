@@ -7,6 +7,7 @@
 
 #include "tiercel/audit/compression.h"
 #include "tiercel/engine/inference_site.h"
+#include "tiercel/engine/least_memory.h"
 #include "tiercel/engine/train_options.h"
 
 namespace tiercel {
@@ -37,10 +38,17 @@ struct AuditOptions {
 
   std::filesystem::path listing;  ///< Gets a line of JSON for each record.
   std::filesystem::path scratch;  ///< A file that the canaries' candidates are written to.
+
+  /// If set, is called once the data has been checked, and before any weights are opened.
+  std::function<void()> fetch_weights;
 };
 
 /// Throws the UserError that `audit` would for the options, without opening weights or data.
 void check_audit(const TrainOptions& options, const AuditOptions& audit);
+
+/// What the largest of the audit's passes will need, beside its records. It opens no weights.
+LeastMemory least_for_audit(const TrainOptions& options, const AuditOptions& audit,
+                            const JobOutline& outline);
 
 /// Measures what `options.model` has memorized of the data, on a single rank and within the
 /// budgets, and returns the findings as JSON. `options.tokens` plays no part. The observer gets a

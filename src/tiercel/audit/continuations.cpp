@@ -25,6 +25,15 @@ int64_t common_subsequence_length(const TokenIds& first, const TokenIds& second)
   return lengths.back();
 }
 
+TrainOptions decoding_options(TrainOptions options) {
+  options.batch_size = options.batch_size.value_or(kSequencesPerPass);
+  return options;
+}
+
+GenerationOptions greedy(int64_t length) {
+  return {.max_tokens = length, .smaller_job = "A smaller --sample or --batch-size"};
+}
+
 }  // namespace
 
 std::vector<Continuation> continue_samples(const TrainOptions& options, const InferenceSite& site,
@@ -43,12 +52,9 @@ std::vector<Continuation> continue_samples(const TrainOptions& options, const In
     }
   }
 
-  TrainOptions decoding = options;
-  decoding.batch_size = options.batch_size.value_or(kSequencesPerPass);
   const int64_t length = sets.front()->options().suffix_tokens;
-  const GenerationOptions greedy{.max_tokens = length,
-                                 .smaller_job = "A smaller --sample or --batch-size"};
-  const std::vector<TokenIds> decoded = generate(decoding, site, greedy, prompts);
+  const std::vector<TokenIds> decoded =
+      generate(decoding_options(options), site, greedy(length), prompts);
   for (size_t i = 0; i < sample.size(); ++i) {
     const RecordSet& set = *sample[i].set;
     const TokenIds suffix = set.read(set.records()[sample[i].place].suffix).ids;
@@ -56,6 +62,11 @@ std::vector<Continuation> continue_samples(const TrainOptions& options, const In
                         static_cast<double>(length);
   }
   return sample;
+}
+
+LeastMemory least_for_samples(const TrainOptions& options, int64_t suffix_tokens, int64_t count) {
+  return least_for_generation(decoding_options(options), greedy(suffix_tokens), count,
+                              options.seq_len.value() - suffix_tokens);
 }
 
 }  // namespace tiercel

@@ -4,6 +4,7 @@
 
 #include "tiercel/audit/records.h"
 #include "tiercel/engine/inference_site.h"
+#include "tiercel/engine/least_memory.h"
 #include "tiercel/engine/train_options.h"
 
 namespace tiercel {
@@ -19,5 +20,8 @@ struct Continuation {
 /// Decodes the suffixes of up to `count` judged records of each set, drawn by `options.seed`.
 std::vector<Continuation> continue_samples(const TrainOptions& options, const InferenceSite& site,
                                            std::span<const RecordSet* const> sets, int64_t count);
+
+/// What that will need for `count` records in all, in rows of `options.seq_len`.
+LeastMemory least_for_samples(const TrainOptions& options, int64_t suffix_tokens, int64_t count);
 
 }  // namespace tiercel

@@ -16,11 +16,13 @@ target_sources(
           generation.cpp
           held_out.cpp
           inference_run.cpp
+          least_memory.cpp
           memory_budget.cpp
           merge.cpp
           metrics_log.cpp
           model_source.cpp
           output_files.cpp
+          ram_files.cpp
           rank_trainer.cpp
           row_scorer.cpp
           run_defaults.cpp

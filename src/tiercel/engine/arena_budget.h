@@ -4,6 +4,7 @@
 
 #include "tiercel/core/pages.h"
 #include "tiercel/engine/memory_budget.h"
+#include "tiercel/engine/ram_files.h"
 #include "tiercel/engine/train_options.h"
 #include "tiercel/model/config.h"
 #include "tiercel/plan/recipe_placer.h"
@@ -18,13 +19,22 @@ struct MemoryDemand {
   int64_t fixed_bytes = 0;
   int64_t smallest_device_bytes = 0;
   std::function<int64_t(int64_t device_bytes)> smallest_host_bytes;
-  std::string_view smaller_job = kSmallerBatch;  ///< As in `divide_memory`.
+  /// What the leanest step holds somewhere. It is asked for only if nothing can be offloaded.
+  std::function<int64_t()> held_bytes;
+  RamFiles files;
+  std::string_view smaller_job = kSmallerBatch;  ///< What needs less, for a refusal.
+
+  /// With `hardware_bytes` for the back ends, the store and the ranks' transfers.
+  MemoryNeeds needs(int64_t hardware_bytes, int64_t device_bytes, bool can_offload) const;
+  /// The sentences of a refusal that say how to need less.
+  std::string remedies(std::string_view path_in_ram) const;
 };
 
 struct ArenaBudget {
   Arenas arenas;
   MemoryBudget memory;
   int64_t device_probe_bytes = 0;
+  std::string path_in_ram;  ///< If an offload path is, nothing should go to storage.
 
   /// The probes borrow the memory that the arenas take later.
   Pages probe_scratch() const;
@@ -35,8 +45,10 @@ struct ArenaBudget {
 ArenaBudget budget_arenas(const TrainOptions& options, const Hardware& hardware,
                           const MemoryDemand& demand);
 
-/// All ranks call it, and all throw a UserError if the paths of any are too small.
-void reserve_storage(const Hardware& hardware, const Footprint& host);
+/// All ranks call it, and all throw a UserError if the paths of any are too small, or are in RAM
+/// that the arena does not leave free.
+void reserve_storage(const Hardware& hardware, const ArenaBudget& budget,
+                     const RunSchedules& schedules);
 
 /// What the back ends have to reserve for a job.
 Workload workload_of(const ModelConfig& model, DType precision, int64_t row_length);

@@ -7,7 +7,6 @@
 
 #include "tiercel/comm/agreement.h"
 #include "tiercel/core/host.h"
-#include "tiercel/engine/arena_budget.h"
 #include "tiercel/engine/checkpoint/state_writer.h"
 #include "tiercel/plan/batching_choice.h"
 
@@ -82,19 +81,33 @@ Effort effort_for(const JobShape& shape, int64_t steps, const Machine& machine, 
 
 }  // namespace
 
+MemoryDemand demand_of_training(const TrainOptions& options, const RankTrainer& trainer,
+                                std::optional<int64_t> steps) {
+  const Planner& planner = trainer.planner();
+  const auto held = [&planner] {
+    const SearchSpace space(planner.job(), planner.pins(),
+                            planner.usual_batching(planner.micro_batch_rows().begin));
+    return held_bytes(*planner.programs(space.recipe(space.leanest())).step);
+  };
+  return {.workload = trainer.workload(),
+          .state = trainer.state().chunks(),
+          .fixed_bytes = planner.bookkeeping_bytes() + checkpoint_overhead_bytes(trainer.state()),
+          .smallest_device_bytes = planner.smallest_device_bytes(),
+          .smallest_host_bytes = std::bind_front(&Planner::smallest_host_bytes, &planner),
+          .held_bytes = held,
+          .files = outputs_in_ram(options, trainer.decoder().config(), trainer.decoder().grid(),
+                                  trainer.state().chunks(), steps)};
+}
+
 BudgetedPlan plan_within_budget(const TrainOptions& options, const RankTrainer& trainer,
                                 const Hardware& hardware, Profile& profile, int64_t steps) {
   const Planner& planner = trainer.planner();
   Communicator& job = hardware.job;
   require_room_to_plan(job, options.memory_bytes, planner.bookkeeping_bytes());
-  const ArenaBudget budget = budget_arenas(
-      options, hardware,
-      {.workload = trainer.workload(),
-       .state = trainer.state().chunks(),
-       .fixed_bytes = planner.bookkeeping_bytes() + checkpoint_overhead_bytes(trainer.state()),
-       .smallest_device_bytes = planner.smallest_device_bytes(),
-       .smallest_host_bytes = std::bind_front(&Planner::smallest_host_bytes, &planner)});
+  const ArenaBudget budget =
+      budget_arenas(options, hardware, demand_of_training(options, trainer, steps));
   const Arenas& arenas = budget.arenas;
+  const bool can_offload = budget.path_in_ram.empty();
   const JobShape shape = JobShape::of(planner.job());
   Prober prober(profile, planner, budget);
 
@@ -102,7 +115,7 @@ BudgetedPlan plan_within_budget(const TrainOptions& options, const RankTrainer& 
     const Batching usual = planner.batching_by_size(arenas);
     std::optional<Batching> chosen = resident_batching(planner, usual, arenas);
     if (!chosen) {
-      prober.measure_for(usual, planner.spills(usual, arenas));
+      prober.measure_for(usual, can_offload && planner.spills(usual, arenas));
       Machine machine = profile.machine();
       // A job that can do without storage does not leave memory for a larger group.
       if (!prober.knows_storage()) machine.storage.capacity_bytes = 0;
@@ -114,9 +127,10 @@ BudgetedPlan plan_within_budget(const TrainOptions& options, const RankTrainer& 
   std::optional<Batching> settled;
   if (!pins.micro_batch_rows || !pins.group) {
     const std::string key = fmt::format(
-        "batching {}x{} in {} and {}: {}", pins.group.value_or(0),
+        "batching {}x{} in {} and {}{}: {}", pins.group.value_or(0),
         pins.micro_batch_rows.value_or(0), describe_limit(options.memory_bytes, arenas.host_bytes),
-        describe_limit(options.device_memory_bytes, arenas.device_bytes), shape.key());
+        describe_limit(options.device_memory_bytes, arenas.device_bytes),
+        can_offload ? "" : " without storage", shape.key());
     if (const auto decision = profile.settle(key, decide)) {
       settled = {std::max<int64_t>(1, decision->at(0)), std::max<int64_t>(1, decision->at(1))};
     }
@@ -126,12 +140,14 @@ BudgetedPlan plan_within_budget(const TrainOptions& options, const RankTrainer& 
   const bool spills = planner.spills(batching, arenas);
   // The batchings that lost may have taken more to plan than this one is allowed.
   return_free_memory();
-  prober.measure_for(batching, spills);
+  prober.measure_for(batching, can_offload && spills);
 
   std::optional<Effort> effort;
   if (spills) effort = effort_for(shape, steps, profile.machine(), job);
-  Plan plan = planner.plan(batching, arenas, profile.machine(), effort);
-  reserve_storage(hardware, plan.schedules.host);
+  Machine machine = profile.machine();
+  if (!can_offload) machine.storage.capacity_bytes = 0;
+  Plan plan = planner.plan(batching, arenas, machine, effort);
+  reserve_storage(hardware, budget, plan.schedules);
   MemoryBudget memory = budget.memory;
   memory.host_fixed_bytes +=
       std::ssize(job.host_ranks()) * planner.extra_bookkeeping_bytes(batching);

@@ -14,6 +14,13 @@ namespace {
 /// More in a pass would only lengthen its schedule: these hide the weights' reads amply.
 constexpr int64_t kMostMicroBatches = 32;
 
+int64_t most_pass_rows(const InferenceRun& run) {
+  const BatchOptions& batches = run.settings().batches;
+  const Grid grid{run.settings().grid};
+  const int64_t micro_batches = kMostMicroBatches * grid.size(Axis::z) * grid.size(Axis::d);
+  return std::min(batches.batch_rows, micro_batches * run.micro_batch_rows(batches.row_length));
+}
+
 Evaluation score(InferenceRun& run, const TrainOptions& options, const InferenceSite& site,
                  const Batches& rows, const ScoreSink& sink) {
   const Settings& settings = run.settings();
@@ -22,9 +29,7 @@ Evaluation score(InferenceRun& run, const TrainOptions& options, const Inference
   }
   const Grid grid{settings.grid, site.job.rank()};
   const int64_t micro_batch_rows = run.micro_batch_rows(settings.batches.row_length);
-  const int64_t most_rows =
-      kMostMicroBatches * micro_batch_rows * grid.size(Axis::z) * grid.size(Axis::d);
-  RowScorer scorer(rows, std::min(settings.batches.batch_rows, most_rows), grid);
+  RowScorer scorer(rows, most_pass_rows(run), grid);
   const TrainingJob job = run.job(scorer.pass_rows(), settings.batches.row_length);
   run.load(job, {.pass = scorer.program(job, micro_batch_rows), .passes = scorer.passes()});
 
@@ -59,6 +64,17 @@ Evaluation score_rows(const TrainOptions& options, const InferenceSite& site, co
                       const ScoreSink& sink) {
   InferenceRun run(options, site);
   return score(run, options, site, rows, sink);
+}
+
+LeastMemory least_for_evaluation(const TrainOptions& given, const JobOutline& outline) {
+  const TrainOptions options = with_outlined_rows(given, outline);
+  const auto alone = make_single_process();
+  Observer silent;
+  InferenceRun run(options, {*alone, silent}, outline);
+  const TrainingJob job = run.job(most_pass_rows(run), run.settings().batches.row_length);
+  const ScorePorts ports;
+  return run.least_memory(
+      job, {.pass = make_score_program(job, run.micro_batch_rows(job.row_length), ports)}, outline);
 }
 
 }  // namespace tiercel

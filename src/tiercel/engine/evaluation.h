@@ -2,6 +2,7 @@
 
 #include "tiercel/data/batches.h"
 #include "tiercel/engine/inference_site.h"
+#include "tiercel/engine/least_memory.h"
 #include "tiercel/engine/train_options.h"
 #include "tiercel/plan/row_scores.h"
 
@@ -15,5 +16,8 @@ Evaluation evaluate(const TrainOptions& options, const InferenceSite& site);
 /// one row of `options.seq_len` tokens, and `options.tokens` plays no part.
 Evaluation score_rows(const TrainOptions& options, const InferenceSite& site, const Batches& rows,
                       const ScoreSink& sink);
+
+/// What either will need. It opens no weights.
+LeastMemory least_for_evaluation(const TrainOptions& options, const JobOutline& outline);
 
 }  // namespace tiercel

@@ -58,24 +58,16 @@ class Generator {
     ports_.take_logits = std::bind_front(&Generator::choose_token, this);
   }
 
+  LeastMemory least_memory() && {
+    const TrainingJob job = prompt_job();
+    const KeyValueCache cache = cache_for(job);
+    return run_.least_memory(job, programs(job, cache), {});
+  }
+
   std::vector<TokenIds> run() && {
-    const ModelConfig& model = run_.settings().model;
-    const int64_t longest = longest_of(prompts_);
-    const int64_t most_tokens = std::min(generation_.max_tokens, model.max_positions);
-    const TrainingJob job = run_.job(sequences(), std::max<int64_t>(1, longest - 1));
-    const int64_t capacity = std::min(longest + most_tokens, model.max_positions) - 1;
-    const KeyValueCache cache(model, job.precision, capacity, ports_.lengths,
-                              static_cast<ChunkId>(job.state.chunks().size()));
-    // A vector's room may be twice its size.
-    const int64_t result_bytes = std::ssize(prompts_) * most_tokens * 2 * size_of(DType::i32);
-    const int64_t shape_bytes = job.has_device ? capacity * kShapeBytesPerPosition : 0;
-    run_.load(
-        job, {.pass = make_decoding_program(job, cache, ports_),
-              .interlude =
-                  make_prompt_program(job, run_.micro_batch_rows(job.row_length), cache, ports_),
-              .passes = ceil_div(std::ssize(prompts_), sequences()) * most_tokens,
-              .caller_bytes = Sampler::scratch_bytes(model.vocabulary) + result_bytes + shape_bytes,
-              .smaller_job = generation_.smaller_job});
+    const TrainingJob job = prompt_job();
+    const KeyValueCache cache = cache_for(job);
+    run_.load(job, programs(job, cache));
     const Executor::Poll generating = run_.poll("generating");
     for (; first_prompt_ < std::ssize(prompts_); first_prompt_ += sequences()) {
       set_lengths(-1);
@@ -89,6 +81,37 @@ class Generator {
 
  private:
   int64_t sequences() const { return std::ssize(ports_.lengths); }
+
+  int64_t most_tokens() const {
+    return std::min(generation_.max_tokens, run_.settings().model.max_positions);
+  }
+
+  /// The positions of each sequence in the cache.
+  int64_t capacity() const {
+    return std::min(longest_of(prompts_) + most_tokens(), run_.settings().model.max_positions) - 1;
+  }
+
+  TrainingJob prompt_job() const {
+    return run_.job(sequences(), std::max<int64_t>(1, longest_of(prompts_) - 1));
+  }
+
+  KeyValueCache cache_for(const TrainingJob& job) {
+    return {run_.settings().model, job.precision, capacity(), ports_.lengths,
+            static_cast<ChunkId>(job.state.chunks().size())};
+  }
+
+  InferenceRun::Programs programs(const TrainingJob& job, const KeyValueCache& cache) {
+    // A vector's room may be twice its size.
+    const int64_t result_bytes = std::ssize(prompts_) * most_tokens() * 2 * size_of(DType::i32);
+    const int64_t shape_bytes = job.has_device ? capacity() * kShapeBytesPerPosition : 0;
+    const int64_t sampler_bytes = Sampler::scratch_bytes(run_.settings().model.vocabulary);
+    return {
+        .pass = make_decoding_program(job, cache, ports_),
+        .interlude = make_prompt_program(job, run_.micro_batch_rows(job.row_length), cache, ports_),
+        .passes = ceil_div(std::ssize(prompts_), sequences()) * most_tokens(),
+        .caller_bytes = sampler_bytes + result_bytes + shape_bytes,
+        .smaller_job = generation_.smaller_job};
+  }
 
   int64_t length_of(int64_t prompt) const {
     return std::ssize(prompts_[prompt]) + std::ssize(continuations_[prompt]);
@@ -157,6 +180,16 @@ std::vector<TokenIds> generate(const TrainOptions& options, const InferenceSite&
   if (prompts.empty()) return {};
   InferenceRun run(options, site);
   return Generator(run, generation, options.seed, prompts).run();
+}
+
+LeastMemory least_for_generation(const TrainOptions& options, const GenerationOptions& generation,
+                                 int64_t count, int64_t longest) {
+  const auto alone = make_single_process();
+  Observer silent;
+  InferenceRun run(options, {*alone, silent}, {});
+  std::vector<TokenIds> prompts(count);
+  prompts.at(0).resize(std::clamp<int64_t>(longest, 1, run.settings().model.max_positions - 1));
+  return Generator(run, generation, options.seed, prompts).least_memory();
 }
 
 }  // namespace tiercel

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "tiercel/engine/inference_site.h"
+#include "tiercel/engine/least_memory.h"
 #include "tiercel/engine/sampling.h"
 #include "tiercel/engine/train_options.h"
 
@@ -34,5 +35,9 @@ void check_generation(const TrainOptions& options, const GenerationOptions& gene
 std::vector<TokenIds> generate(const TrainOptions& options, const InferenceSite& site,
                                const GenerationOptions& generation,
                                std::span<const TokenIds> prompts);
+
+/// What `generate` will need for `count` prompts of up to `longest` tokens. It opens no weights.
+LeastMemory least_for_generation(const TrainOptions& options, const GenerationOptions& generation,
+                                 int64_t count, int64_t longest);
 
 }  // namespace tiercel

@@ -6,6 +6,7 @@
 #include "tiercel/backend/cpu/cpu_backend.h"
 #include "tiercel/comm/agreement.h"
 #include "tiercel/core/host.h"
+#include "tiercel/core/ram_disk.h"
 #include "tiercel/engine/arena_budget.h"
 #include "tiercel/engine/cut_off_saves.h"
 #include "tiercel/engine/model_source.h"
@@ -27,13 +28,13 @@ constexpr int64_t kBookkeepingBytesPerOperation = 1536;
 std::unique_ptr<ChunkStore> open_store(StoreOptions options) {
   if (!options.paths.empty()) return open_chunk_store(options);
   if (const std::filesystem::path cache = cache_folder(); !cache.empty()) {
-    options.paths = {cache / "scratch/"};
+    options.paths = {folder_on_disk(cache / "scratch/")};
     try {
       return open_chunk_store(options);
     } catch (const UserError&) {  // NOLINT(bugprone-empty-catch): a home may be read-only.
     }
   }
-  options.paths = {std::filesystem::temp_directory_path() / ""};
+  options.paths = {folder_on_disk(std::filesystem::temp_directory_path() / "")};
   return open_chunk_store(options);
 }
 
@@ -43,9 +44,22 @@ int64_t bookkeeping_bytes(const RunPrograms& programs) {
   return count * kBookkeepingBytesPerOperation * (programs.step->has_device() ? 2 : 1);
 }
 
+/// It must not outlive `run` and `placer`.
+MemoryDemand demand_of_inference(const TrainingJob& job, const InferenceRun::Programs& programs,
+                                 const RunPrograms& run, const RecipePlacer& placer) {
+  return {.workload = workload_of(job.decoder.config(), job.precision, job.row_length),
+          .state = run.step->chunks(),
+          .fixed_bytes = bookkeeping_bytes(run) + programs.caller_bytes,
+          .smallest_device_bytes = placer.smallest_device_bytes(),
+          .smallest_host_bytes = [&](int64_t device) { return placer.smallest_host_bytes(device); },
+          .held_bytes = [&] { return held_bytes(*run.step); },
+          .smaller_job = programs.smaller_job};
+}
+
 /// The machine is measured only if something has to spill. All ranks call it.
 Windows choose_windows(const RecipePlacer& placer, const TrainingJob& job, const Hardware& hardware,
                        const ArenaBudget& budget) {
+  if (!budget.path_in_ram.empty()) return {};
   if (!on_any_rank(hardware.job, !placer.stays_resident(budget.arenas))) return {};
   const Pages scratch = budget.probe_scratch();
   Machine machine = measure_machine(hardware, job.decoder.grid(), job.precision, scratch.span(),
@@ -69,21 +83,37 @@ InferenceRun::InferenceRun(const TrainOptions& options, const InferenceSite& sit
   const Grid grid{settings_.grid, job_.rank()};
   job_.form_grid(grid.shape);
   if (device_ != nullptr) prepare_device(*device_, job_, grid);
+  shard_state();
+}
+
+InferenceRun::InferenceRun(const TrainOptions& options, const InferenceSite& site,
+                           const JobOutline& outline)
+    : options_(options), job_(site.job), observer_(site.observer), device_(nullptr), threads_(1) {
+  describe_model(outline.ranks);
+  shard_state();
+}
+
+void InferenceRun::shard_state() {
+  const Grid grid{settings_.grid, job_.rank()};
   decoder_.emplace(settings_.model, grid);
   parameters_ = decoder_->parameters();
   for (Parameter& parameter : parameters_) parameter.frozen = true;
   state_.emplace(parameters_, grid, settings_.precision, settings_.optimizer, 0);
 }
 
-void InferenceRun::open_files() {
-  const Warn warn_once =
-      job_.rank() == 0 ? warnings_.sink() : [](const std::string& /*message*/) {};
-  finish_inputs_saves(options_, [&](const std::string& message) { observer_.note(message); });
-  settings_ = resolve_scoring_settings(options_, job_.ranks());
+void InferenceRun::describe_model(int ranks) {
+  settings_ = resolve_scoring_settings(options_, ranks);
   // Merged into bf16 weights, much of what an adapter has learned would be rounded away.
   if (!options_.adapter.empty()) {
     settings_.model.lora = StoredAdapter(options_.adapter, settings_.model).config().lora;
   }
+}
+
+void InferenceRun::open_files() {
+  const Warn warn_once =
+      job_.rank() == 0 ? warnings_.sink() : [](const std::string& /*message*/) {};
+  finish_inputs_saves(options_, [&](const std::string& message) { observer_.note(message); });
+  describe_model(job_.ranks());
   weights_ = open_starting_weights(options_, settings_.model, warn_once);
   cpu_ = make_cpu_backend({threads_});
   store_ = open_store({.paths = options_.offload,
@@ -101,7 +131,7 @@ int64_t InferenceRun::micro_batch_rows(int64_t row_length) const {
   return options_.micro_batch.value_or(std::max<int64_t>(1, tokens / row_length));
 }
 
-void InferenceRun::load(const TrainingJob& job, Programs programs) {
+RunPrograms InferenceRun::all_programs(const TrainingJob& job, Programs& programs) {
   read_shard_ = [this](ParameterId parameter, std::span<float> values) {
     read_shard(*weights_, parameters_[parameter], decoder_->grid(), values);
   };
@@ -112,21 +142,29 @@ void InferenceRun::load(const TrainingJob& job, Programs programs) {
   if (programs.interlude) {
     run.interludes.push_back(std::make_shared<Program>(std::move(*programs.interlude)));
   }
+  return run;
+}
+
+LeastMemory InferenceRun::least_memory(const TrainingJob& job, Programs programs,
+                                       const JobOutline& outline) {
+  const RunPrograms run = all_programs(job, programs);
   const RecipePlacer placer(run);
-  const ArenaBudget budget = budget_arenas(
-      options_, hardware(),
-      {.workload = workload_of(settings_.model, job.precision, job.row_length),
-       .state = run.step->chunks(),
-       .fixed_bytes = bookkeeping_bytes(run) + programs.caller_bytes,
-       .smallest_device_bytes = placer.smallest_device_bytes(),
-       .smallest_host_bytes = [&](int64_t device) { return placer.smallest_host_bytes(device); },
-       .smaller_job = programs.smaller_job});
+  const std::filesystem::path cache = cache_folder();
+  return least_for(options_, outline, demand_of_inference(job, programs, run, placer),
+                   cache.empty() ? std::filesystem::temp_directory_path() : cache / "scratch");
+}
+
+void InferenceRun::load(const TrainingJob& job, Programs programs) {
+  const RunPrograms run = all_programs(job, programs);
+  const RecipePlacer placer(run);
+  const ArenaBudget budget =
+      budget_arenas(options_, hardware(), demand_of_inference(job, programs, run, placer));
   BudgetedPlan planned{.budget = budget.memory};
   planned.plan.recipe.micro_batch_rows = std::min(micro_batch_rows(job.row_length), job.batch_rows);
   planned.plan.recipe.group = job.largest_layout(planned.plan.recipe.batching()).micro_batches;
   planned.plan.schedules =
       placer.schedules(budget.arenas, choose_windows(placer, job, hardware(), budget));
-  reserve_storage(hardware(), planned.plan.schedules.host);
+  reserve_storage(hardware(), budget, planned.plan.schedules);
 
   RunPlan report = report_plan(hardware(), settings_, planned, programs.passes);
   report.seq_len = job.row_length;

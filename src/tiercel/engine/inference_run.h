@@ -7,9 +7,11 @@
 #include "tiercel/engine/device_choice.h"
 #include "tiercel/engine/executor.h"
 #include "tiercel/engine/inference_site.h"
+#include "tiercel/engine/least_memory.h"
 #include "tiercel/engine/memory_budget.h"
 #include "tiercel/engine/settings.h"
 #include "tiercel/engine/warning_queue.h"
+#include "tiercel/plan/recipe_placer.h"
 #include "tiercel/plan/transfer_programs.h"
 
 namespace tiercel {
@@ -21,6 +23,8 @@ class InferenceRun {
  public:
   /// Checks the options and opens the model, but reads no weights yet.
   InferenceRun(const TrainOptions& options, const InferenceSite& site);
+  /// The first rank on paper, which opens nothing and can only tell its `least_memory`.
+  InferenceRun(const TrainOptions& options, const InferenceSite& site, const JobOutline& outline);
 
   const Settings& settings() const { return settings_; }
   WeightSource& weights() const { return *weights_; }
@@ -37,6 +41,7 @@ class InferenceRun {
   };
   /// Plans the programs of `job` within the budgets, and loads the weights. Called once.
   void load(const TrainingJob& job, Programs programs);
+  LeastMemory least_memory(const TrainingJob& job, Programs programs, const JobOutline& outline);
 
   void run_pass(const Executor::Poll& poll) { executor_->run(schedules_.step.first(), poll); }
   void run_interlude(const Executor::Poll& poll) { executor_->run(schedules_.interludes[0], poll); }
@@ -46,6 +51,9 @@ class InferenceRun {
  private:
   Hardware hardware() const { return {*cpu_, device_, *store_, job_}; }
   void open_files();
+  void describe_model(int ranks);
+  void shard_state();
+  RunPrograms all_programs(const TrainingJob& job, Programs& programs);
 
   const TrainOptions& options_;
   Communicator& job_;

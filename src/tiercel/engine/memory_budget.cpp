@@ -26,6 +26,10 @@ struct RankMemory {
 
 }  // namespace
 
+int64_t MemoryNeeds::least_bytes() const {
+  return fixed_bytes + smallest_arena_bytes + written_bytes + kUnplannedBytes + kVariationBytes;
+}
+
 void require_room_to_plan(Communicator& job, std::optional<int64_t> limit_bytes,
                           int64_t bookkeeping_bytes) {
   // A small job is always planned, so that its refusal can name the exact budget.
@@ -42,7 +46,7 @@ void require_room_to_plan(Communicator& job, std::optional<int64_t> limit_bytes,
 
 MemoryBudget divide_memory(Communicator& job, std::optional<int64_t> limit_bytes,
                            int64_t outside_bytes, const MemoryNeeds& needs,
-                           std::string_view smaller_job) {
+                           std::string_view remedies) {
   const std::vector<RankMemory> all = from_all_ranks(
       job, RankMemory{needs, outside_bytes, resident_bytes(), available_memory_bytes()});
   const std::vector<int> neighbours = job.host_ranks();
@@ -51,7 +55,7 @@ MemoryBudget divide_memory(Communicator& job, std::optional<int64_t> limit_bytes
   int64_t to_come = 0;
   int64_t smallest_arenas = 0;
   for (const int rank : neighbours) {
-    resident += all[rank].resident_bytes;
+    resident += all[rank].resident_bytes + all[rank].needs.written_bytes;
     to_come += all[rank].needs.fixed_bytes + kUnplannedBytes;
     smallest_arenas += all[rank].needs.smallest_arena_bytes;
   }
@@ -65,9 +69,8 @@ MemoryBudget divide_memory(Communicator& job, std::optional<int64_t> limit_bytes
   refuse_together(job, [&] {
     if (needed <= budget) return;
     throw UserError(
-        "{} is too little memory for this job. {} needs less. "
-        "As it is, {}give at least --memory {}MiB.",
-        format_bytes(budget), smaller_job, needed <= usable ? "" : "free some memory and ",
+        "{} is too little memory for this job. {} As it is, {}give at least --memory {}MiB.",
+        format_bytes(budget), remedies, needed <= usable ? "" : "free some memory and ",
         advised_mib);
   });
   return {.host_bytes = budget,

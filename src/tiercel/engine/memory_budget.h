@@ -13,6 +13,11 @@ struct MemoryNeeds {
   /// What it will add to its resident memory besides the arena.
   int64_t fixed_bytes = 0;
   int64_t smallest_arena_bytes = 0;
+  /// What its files in RAM take already. Those still to be written are in `fixed_bytes`.
+  int64_t written_bytes = 0;
+
+  /// All that the rank will add, with the allowances that `divide_memory` makes.
+  int64_t least_bytes() const;
 };
 
 struct MemoryBudget {
@@ -29,11 +34,11 @@ void require_room_to_plan(Communicator& job, std::optional<int64_t> limit_bytes,
 
 /// Shares a host's memory among its ranks: most of what is free, up to `limit_bytes`, less the
 /// `outside_bytes` of the processes that launched them. All ranks call it. If any host has too
-/// little, all throw a UserError with the smallest budget that would do, and say that
-/// `smaller_job` needs less.
+/// little, all throw a UserError with the smallest budget that would do, after the
+/// sentences of `remedies`.
 MemoryBudget divide_memory(Communicator& job, std::optional<int64_t> limit_bytes,
                            int64_t outside_bytes, const MemoryNeeds& needs,
-                           std::string_view smaller_job = kSmallerBatch);
+                           std::string_view remedies);
 
 /// What a rank's arena may take of its device, within `limit_bytes` for the whole process. All
 /// ranks call it, and all throw a UserError if any has less than `smallest_bytes`.

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "tiercel/comm/agreement.h"
+#include "tiercel/core/ram_disk.h"
 #include "tiercel/engine/held_out.h"
 #include "tiercel/engine/model_source.h"
 
@@ -57,7 +58,7 @@ void RunFiles::open_outputs(const TrainOptions& options, Communicator& job,
     // The final slash keeps a comma in the folder's name from being read as an option.
     if (options.offload.empty()) {
       default_scratch_ = options.out / "scratch/";
-      store_options.paths = {default_scratch_};
+      store_options.paths = {folder_on_disk(default_scratch_)};
     }
     store = open_chunk_store(store_options);
     paths = store_options.paths;

@@ -5,6 +5,7 @@
 #include "tiercel/backend/cpu/cpu_backend.h"
 #include "tiercel/comm/agreement.h"
 #include "tiercel/core/host.h"
+#include "tiercel/core/ram_disk.h"
 #include "tiercel/engine/device_choice.h"
 #include "tiercel/engine/planning/layout_choice.h"
 #include "tiercel/engine/planning/plan_record.h"
@@ -25,7 +26,7 @@ std::filesystem::path default_scratch(const std::filesystem::path& out) {
     folder = std::filesystem::temp_directory_path(error);
   }
   // The final slash keeps a comma in the folder's name from being read as an option.
-  return folder / "";
+  return folder_on_disk(folder / "");
 }
 
 }  // namespace

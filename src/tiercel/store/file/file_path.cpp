@@ -66,10 +66,10 @@ class FilePath final : public Path {
     }
     const bool in_memory = volume.f_type == TMPFS_MAGIC || volume.f_type == RAMFS_MAGIC;
     if (in_memory) {
-      warn(fmt::format(
-          "offload path {} is in RAM (tmpfs), so what goes there takes memory beyond --memory. "
-          "Give --offload a folder on a disk.",
-          folder));
+      warn(
+          fmt::format("offload path {} is in RAM (tmpfs), so what goes there takes memory too. "
+                      "Give --offload a folder on a disk.",
+                      folder));
     }
     const std::string number = fmt::format("{}:{}", major(file.st_dev), minor(file.st_dev));
     traits_ = {.device = device_under(number),
