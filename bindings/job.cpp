@@ -10,6 +10,8 @@
 #include "tiercel/comm/cores.h"
 #include "tiercel/comm/launcher.h"
 #include "tiercel/comm/mpi_loader.h"
+#include "tiercel/core/activity.h"
+#include "tiercel/core/interruption.h"
 
 namespace tiercel::bindings {
 namespace {
@@ -23,13 +25,23 @@ void run_signal_handlers() {
 /// Python leaves a job at a moment of its choosing, and not when the object is collected.
 class Membership {
  public:
-  Membership() : job_(join_job({.while_waiting = run_signal_handlers})) {}
+  Membership() {
+    const InterruptionScope signals(run_signal_handlers);
+    job_ = join_job();
+  }
 
   Job& job() const {
     TIERCEL_ASSERT(job_ != nullptr);
     return *job_;
   }
-  int take_cores(int threads) { return cores_.emplace(job(), threads).threads(); }
+  std::vector<std::string> exchange(const std::string& message) const {
+    const InterruptionScope signals(run_signal_handlers);
+    return job().exchange(message);
+  }
+  int take_cores(int threads) {
+    const InterruptionScope signals(run_signal_handlers);
+    return cores_.emplace(job(), threads).threads();
+  }
   void leave() {
     cores_.reset();
     job_.reset();
@@ -49,10 +61,9 @@ void bind_membership(nb::module_& module) {
       .def_prop_ro("rank", [](const Membership& self) { return self.job().rank(); })
       .def_prop_ro("ranks", [](const Membership& self) { return self.job().ranks(); })
       .def_prop_ro("host_ranks", [](const Membership& self) { return self.job().host_ranks(); })
-      .def(
-          "exchange",
-          [](Membership& self, const std::string& message) { return self.job().exchange(message); },
-          without_gil)
+      .def("exchange", &Membership::exchange, without_gil)
+      .def("enter_stage",
+           [](Membership& self, const std::string& stage) { self.job().enter_stage(stage); })
       .def("take_cores", &Membership::take_cores, without_gil)
       .def("throw_if_stopped", [](const Membership& self) { self.job().throw_if_stopped(); })
       .def("fail",
@@ -83,6 +94,10 @@ void bind_job(nb::module_& module) {
 
   bind_membership(module);
   module.def("find_launch", &find_launch);
+  module.def("note_progress", &note_progress);
+  module.def("limit_wait_at_exit", &limit_wait_at_exit);
+  module.def("collective_timeout_seconds", &default_collective_timeout_seconds);
+  module.def("peer_timeout_seconds", &default_peer_timeout_seconds);
   module.def("mpi_launcher", &mpi_launcher);
   module.def("mpi_module_folder", &mpi_module_folder);
 }

@@ -10,6 +10,7 @@
 #include "bindings.h"
 #include "tiercel/backend/cpu/cpu_backend.h"
 #include "tiercel/comm/cuda_loader.h"
+#include "tiercel/core/cpus.h"
 #include "tiercel/core/error.h"
 #include "tiercel/core/host.h"
 #include "tiercel/core/units.h"
@@ -47,6 +48,8 @@ void bind_machine(nb::module_& module) {
   module.def("gpu_check_failure", gpu_check_failure, nb::call_guard<nb::gil_scoped_release>());
   module.def("describe_cpu", describe_cpu);
   module.def("usable_cores", usable_cores);
+  module.def("default_threads", default_threads);
+  module.def("use_own_cpus", use_own_cpus);
   module.def("available_memory_bytes", available_memory_bytes);
   module.def("resident_bytes", resident_bytes);
   module.def("io_uring_refusal", io_uring_refusal);

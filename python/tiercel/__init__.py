@@ -4,7 +4,7 @@ from importlib import import_module as _import_module
 from sys import modules as _modules
 from types import ModuleType as _ModuleType
 
-from tiercel._engine import version as __version__
+from tiercel._bootstrap import version as __version__
 from tiercel.auditing import audit
 from tiercel.errors import Paused, RunError, UserError
 from tiercel.eval_result import EvalResult

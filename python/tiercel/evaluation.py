@@ -24,7 +24,7 @@ def evaluate(model: str | os.PathLike[str], data: dataset.Names, **options: obje
     """
     with unwinding_on_signals(), open_display() as display, launched() as job:
         chosen = EvalOptions.read(options)
-        ranks = count_ranks(chosen.ranks)
+        ranks = count_ranks(chosen.ranks, job)
         names = [data] if isinstance(data, str | os.PathLike) else list(data)
         reporter = Reporter(display) if job is None else RankReporter(display, job)
 

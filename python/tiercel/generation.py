@@ -40,7 +40,7 @@ def generate(
     """
     with unwinding_on_signals(), open_display() as display:
         chosen = GenerateOptions.read(options | {"prompt": prompt})
-        if (launch := _engine.find_launch()) and launch.tasks > 1:
+        if (launch := _engine.find_launch()) and (launch.tasks > 1 or launch.task > 0):
             raise UserError(f"generation runs in one process. Start it without {launch.launcher}.")
         budget = Budget(chosen.memory)
         source = hub.find_model(os.fspath(model), budget)

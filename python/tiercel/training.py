@@ -61,7 +61,7 @@ def train(model: AnyPath, data: AnyPath | Iterable[AnyPath], **options: object) 
         }
         if chosen.canaries:  # Planting them sets the held-out share apart.
             more["holdout"] = None
-        ranks = count_ranks(chosen.ranks)
+        ranks = count_ranks(chosen.ranks, job)
         prepared = partial(
             prepare,
             os.fspath(model),

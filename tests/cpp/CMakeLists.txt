@@ -1,7 +1,8 @@
 find_package(GTest REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
-add_library(test_support STATIC support/simulated_device.cpp support/thread_job.cpp)
+add_library(test_support STATIC support/simulated_device.cpp support/thread_job.cpp
+                                support/watched_thread_job.cpp)
 target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_options(test_support PRIVATE -O1)
 target_link_libraries(test_support PUBLIC tiercel)
@@ -25,6 +26,7 @@ foreach(folder core backend comm store model optim data plan engine)
     add_test(NAME ${folder} COMMAND ${folder}_tests)
   endif()
 endforeach()
+target_link_libraries(comm_tests PRIVATE test_support)
 target_link_libraries(engine_tests PRIVATE test_support)
 # The longest starts first.
 set_tests_properties(engine PROPERTIES COST 100)

@@ -27,3 +27,17 @@ def _quick_collections():
     gc.freeze()
     yield
     gc.unfreeze()
+
+
+@pytest.fixture(scope="session")
+def _small_inputs(tmp_path_factory):
+    from small_run import SmallRun
+
+    return SmallRun.make_inputs(tmp_path_factory.mktemp("small"))
+
+
+@pytest.fixture
+def small_run(_small_inputs, tmp_path):
+    from small_run import SmallRun
+
+    return SmallRun(*_small_inputs, tmp_path / "out")

@@ -23,7 +23,8 @@ PATIENCE_SECONDS = 120
 def launcher(ranks, *flags):
     """The start of a command as a user's mpirun would run it, but kept off the network."""
     program = _engine.mpi_launcher()
-    own_flags = ("-localhost", "127.0.0.1") if "hydra" in program.name else ("--oversubscribe",)
+    crowded = ("--oversubscribe",) if ranks > _engine.usable_cores() else ()  # It ends binding too.
+    own_flags = ("-localhost", "127.0.0.1") if "hydra" in program.name else crowded
     return [
         *("env", f"LD_PRELOAD={_engine.mpi_module_folder() / 'libtiercel_loopback.so'}"),
         *(f"{name}={value}" for name, value in mpirun.LOCAL_SETTINGS.items() if "kill" not in name),

@@ -132,12 +132,12 @@ def test_only_several_ranks_need_mpi(command, tmp_path):
     assert jobs.run(command(), **no_mpi).returncode == 0
 
 
-def test_one_rank_reads_the_data_while_the_others_wait_without_a_limit(case, tmp_path):
-    """A pipe can be read only once, and this one delivers after the collectives' time-out."""
+def test_one_rank_reads_the_data_and_the_others_wait_while_it_flows(case, tmp_path):
+    """A pipe can be read only once, and this one takes longer than the ranks' time limit."""
     os.mkfifo(pipe := tmp_path / "slow.jsonl")
     arguments = train_arguments(case.model, pipe, out=tmp_path / "out", **SHORT)
-    writer = ["sh", "-c", 'exec > "$0"; sleep 4; cat "$1"', pipe, case.data]
-    with jobs.started(writer):
+    trickle = 'exec > "$0"; for _ in $(seq 12); do printf " "; sleep 0.5; done; cat "$1"'
+    with jobs.started(["sh", "-c", trickle, pipe, case.data]):
         result = jobs.run(jobs.launcher(2) + TIERCEL + arguments, TIERCEL_COLLECTIVE_TIMEOUT="3")
     assert result.returncode == 0, result.stderr
 

@@ -138,11 +138,20 @@ def stand_in(name, script):
 
 
 @pytest.mark.parametrize(
-    ("left", "seconds"), [("1-02:00:03", 93603), ("4:05", 245), ("UNLIMITED", None)]
+    ("answer", "end", "seconds"),
+    [
+        ("7 1-02:00:03", None, 93603),
+        ("7 4:05", -60, 245),
+        ("7 2:00:00", 60, 7200),
+        ("7 UNLIMITED", 60, None),
+        ("", 600, 600),
+        ("", -60, None),
+    ],
 )
-def test_an_older_slurm_is_asked_for_its_limit(monkeypatch, left, seconds):
-    monkeypatch.setenv("PATH", stand_in("squeue", f"echo 6 0:01; echo 7 {left}"))
+def test_slurm_is_believed_before_its_variable(monkeypatch, answer, end, seconds):
+    monkeypatch.setenv("PATH", stand_in("squeue", f"echo 6 0:01; echo {answer}"))
     monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setenv("SLURM_JOB_END_TIME", "" if end is None else str(round(time.time()) + end))
     deadline = find_deadline(Options.read({"out": OUT}))
     assert (deadline and deadline - time.time()) == pytest.approx(seconds, abs=30)
     assert find_deadline(Options.read({"out": OUT, "time_limit": 0})) is None
@@ -151,10 +160,11 @@ def test_an_older_slurm_is_asked_for_its_limit(monkeypatch, left, seconds):
 def test_the_requeue_example_runs_until_the_model_is_there():
     stand_in("srun", 'while [[ $1 == --* ]]; do shift; done; exec "$@"')
     stand_in("tiercel", f'exec {" ".join(jobs.TIERCEL)} "$@"')
+    stand_in("squeue", "echo 7 0:00")
     path = stand_in("scontrol", 'echo "$@" >>requeued')
     job = ["bash", ROOT / "examples/requeue.sbatch", *command(steps=2)[len(jobs.TIERCEL) + 1 :]]
     for has_model in (False, True):
-        result = jobs.run(job, PATH=path, SLURM_JOB_ID="7", SLURM_JOB_END_TIME="1")
+        result = jobs.run(job, PATH=path, SLURM_JOB_ID="7")
         assert result.returncode == 0, result.stderr
         assert (OUT / "config.json").exists() == has_model
     assert Path("requeued").read_text() == "requeue 7\n"

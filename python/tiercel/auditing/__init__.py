@@ -30,7 +30,7 @@ def audit(model: str | os.PathLike[str], data: dataset.Names, **options: object)
     """
     with unwinding_on_signals(), open_display() as display, ExitStack() as cleanup:
         chosen = AuditOptions.read(options)
-        if (launch := _engine.find_launch()) and launch.tasks > 1:
+        if (launch := _engine.find_launch()) and (launch.tasks > 1 or launch.task > 0):
             raise UserError(f"an audit runs in one process. Start it without {launch.launcher}.")
         sets = {"data": dataset.find_sources(data)}
         if chosen.control:

@@ -238,7 +238,7 @@ class Documents:
 
     def _started_encoder(self) -> Encoder:
         if self._encoder is None:
-            threads = getattr(self._options, "threads", None) or _engine.usable_cores()
+            threads = getattr(self._options, "threads", None) or _engine.default_threads()
             self._encoder = Encoder(
                 self._tokenizer, self._budget, threads, self._append, self._writer.end_document
             )

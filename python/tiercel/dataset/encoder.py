@@ -54,6 +54,7 @@ class Encoder:
         budget.admit(needs.tokenizing())
         share = max(budget.spare_bytes(), 0) // 4
         threads = min(threads, 1 + share // needs.THREAD_BYTES)
+        _engine.use_own_cpus()
         if threads < _engine.usable_cores():
             os.environ.setdefault("RAYON_NUM_THREADS", str(threads))
         self._batch_bytes = min(

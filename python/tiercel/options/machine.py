@@ -27,7 +27,9 @@ class MachineOptions(OptionSet):
     device_memory: int | None = option(
         MACHINE, values.size, "SIZE", "cap on what a rank takes of its GPU (what is free)"
     )
-    threads: int | None = option(MACHINE, whole_number, "N", "for each rank (all its cores)")
+    threads: int | None = option(
+        MACHINE, whole_number, "N", "for each rank ($OMP_NUM_THREADS, or all its cores)"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -67,7 +67,7 @@ def _plan_here(
             f"plan starts real ranks to measure this machine, at most {most}. To predict for "
             f"{chosen.ranks} ranks, add --cluster with a name such as perlmutter, or a file."
         )
-    ranks = count_ranks(chosen.ranks)
+    ranks = count_ranks(chosen.ranks, job)
     with _engine_values(model, data, chosen, reporter) as values:
         if job is None and ranks == 1:
             return _engine.plan(values, reporter.warning)

@@ -32,7 +32,9 @@ class ParentsDisplay(Display):
     def log(self, status: Status) -> None:
         self.tell(link.Shown("log", status))
 
-    def tell(self, message: link.Shown | link.Started | link.Finished | link.Failed) -> None:
+    def tell(
+        self, message: link.Shown | link.Joined | link.Started | link.Finished | link.Failed
+    ) -> None:
         with suppress(OSError):
             self._parent.send(message)
 
@@ -48,10 +50,12 @@ class LocalReporter(RankReporter):
             self._parent.tell(link.Started())
 
 
-def stop_with(parent: Connection, stops: StopSignals) -> None:
-    """Waits for the parent to send anything more or to die, and then ends this process."""
-    with suppress(OSError):
-        parent.poll(None)
+def obey(parent: Connection, stops: StopSignals, dismissed: threading.Event) -> None:
+    """Passes on the parent's request to save. Any other message, or its death, ends the process."""
+    with suppress(OSError, EOFError):
+        while isinstance(message := parent.recv(), link.SaveAndStop):
+            stops.received = stops.received or message.signal
+    dismissed.set()
     stops.wants_checkpoint = False
     os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(LAST_RESORT_SECONDS)
@@ -59,16 +63,19 @@ def stop_with(parent: Connection, stops: StopSignals) -> None:
 
 
 def train(parent: Connection, values: dict[str, object]) -> link.Finished | link.Failed:
+    dismissed = threading.Event()
     try:
         with handling_signals() as stops:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, link.SHIELDED_SIGNALS)
             stops.wants_checkpoint = values.get("save_every") != 0
-            threading.Thread(target=stop_with, args=[parent, stops], daemon=True).start()
+            threading.Thread(target=obey, args=[parent, stops, dismissed], daemon=True).start()
             with joined() as job:
+                ParentsDisplay(parent).tell(link.Joined())
                 reporter = LocalReporter(parent, job, stops)
                 try:
                     run_as_rank(job, values, reporter)
                 finally:
-                    if parent.poll():  # The parent may not have lived to remove them.
+                    if dismissed.is_set():  # The parent may not have lived to remove them.
                         for file in values.keys() & {"tokens", "eval_tokens"}:
                             scratch.remove_if_scratch(Path(str(values[file])))
     except BaseException as error:
@@ -85,7 +92,8 @@ def main(address: str) -> int:
         return EXIT_FAILURE
     peer.connection.send((launch.task, os.getppid()))
     outcome = train(peer.connection, peer.connection.recv())
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    for number in link.SHIELDED_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
     ParentsDisplay(peer.connection).tell(outcome)
     # The parent has the outcome. Any other code would only make mpirun pause and kill.
     return 0

@@ -10,6 +10,7 @@ from typing import Any
 
 from tiercel import _engine
 from tiercel.budget import Budget
+from tiercel.ranks.activity import transfers_as_progress
 from tiercel.ranks.job import launcher_bytes
 
 
@@ -42,6 +43,7 @@ def shared_inputs(
 
     Ranks that were given other `sources` prepare those, so that the engine can compare them.
     """
+    job.enter_stage("preparing the model and the data")
     names = [os.path.abspath(name) if os.path.exists(name) else os.fspath(name) for name in sources]
     all_names = _exchange(job, names)
     alike = [rank for rank, other in enumerate(all_names) if other == names]
@@ -54,7 +56,8 @@ def shared_inputs(
 
         def offers(preparing: bool) -> list[Any]:
             if preparing:
-                own.append(cleanup.enter_context(prepare(budget)))
+                with transfers_as_progress():
+                    own.append(cleanup.enter_context(prepare(budget)))
             return _exchange(job, _describe(own[0]) if preparing else None)
 
         offer = offers(job.rank == 0)[0]

@@ -35,15 +35,16 @@ def is_echo(error: BaseException) -> bool:
     return ECHO_NOTE in getattr(error, "__notes__", ())
 
 
-def count_ranks(asked: int | None) -> int:
+def count_ranks(asked: int | None, job: _engine.Job | None) -> int:
     """The run's number of ranks, given `--ranks`. Refuses what cannot be started."""
     if launch := _engine.find_launch():
-        if asked not in (None, launch.tasks):
+        tasks = job.ranks if job else launch.tasks
+        if asked not in (None, tasks):
             raise UserError(
-                f"--ranks is {asked}, but {launch.launcher} started {launch.tasks}. "
+                f"--ranks is {asked}, but {launch.launcher} started {tasks}. "
                 "Leave --ranks out: the launcher's count is used."
             )
-        return launch.tasks
+        return tasks
     if asked is None or asked == 1:
         return 1
     if not 1 <= asked <= MOST_LOCAL_RANKS:
@@ -56,7 +57,7 @@ def count_ranks(asked: int | None) -> int:
 def launched() -> Iterator[_engine.Job | None]:
     """The job of the launcher that started this process, unless it is alone."""
     launch = _engine.find_launch()
-    with joined() if launch and launch.tasks > 1 else nullcontext() as job:
+    with joined() if launch and launch.tasks != 1 else nullcontext() as job:
         yield job
 
 
@@ -66,11 +67,13 @@ def joined() -> Iterator[_engine.Job]:
     try:
         job = _engine.Job()
     except UserError as error:
-        if not is_first_process():
+        # A first task that was not told the count of tasks may have noticed nothing.
+        if (launch := _engine.find_launch()) and launch.task != 0 and launch.tasks != 0:
             error.add_note(ECHO_NOTE)
         raise
     try:
         yield job
+        job.enter_stage("finishing")
         job.exchange("")
     except BaseException as own:
         raise _settle(job, own) from own
@@ -121,10 +124,12 @@ class RankReporter(Reporter):
 
     def progress(self, phase: str, fraction: float) -> None:
         self._job.throw_if_stopped()  # The next collective may be minutes away.
+        self._job.enter_stage(phase)
         super().progress(phase, fraction)
 
 
 def run_as_rank(job: _engine.Job, values: dict[str, object], reporter: Reporter) -> None:
+    job.enter_stage("planning")
     threads = values.get("threads")
     own_threads = job.take_cores(threads if isinstance(threads, int) else 0)
     processes = [int(text) for text in job.exchange(str(os.getpid()))]

@@ -5,6 +5,7 @@ Its end tells either side at once that the other is gone, however that happened.
 """
 
 import os
+import signal
 import socket
 import struct
 from dataclasses import dataclass
@@ -12,7 +13,11 @@ from multiprocessing.connection import Connection
 
 from tiercel.display import Status
 from tiercel.eval_result import EvalResult
-from tiercel.stopping import Ending
+from tiercel.stopping import STOP_SIGNALS, Ending
+
+SHIELDED_SIGNALS = (signal.SIGINT, *STOP_SIGNALS)
+"""Slurm and systemd signal every process, and mpirun would kill the ranks before they have saved.
+So it starts with these blocked. Its ranks may inherit that, and unblock them."""
 
 
 @dataclass(frozen=True)
@@ -24,8 +29,20 @@ class Shown:
 
 
 @dataclass(frozen=True)
+class Joined:
+    """From now on, the ranks watch each other."""
+
+
+@dataclass(frozen=True)
 class Started:
-    """From now on, a signal to the first rank makes all of them save and stop."""
+    """From now on, there is something to save."""
+
+
+@dataclass(frozen=True)
+class SaveAndStop:
+    """The parent has received this signal."""
+
+    signal: int
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import tempfile
 import time
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from socket import socket
 from typing import IO
 
@@ -18,6 +19,7 @@ from tiercel.ranks.job import name_signal, resident_bytes_of
 from tiercel.report import Reporter
 
 POLL_SECONDS = 0.1
+LONGEST_GAP_SECONDS = 1
 STOP_SECONDS = 10
 LOG_TAIL_BYTES = 2000
 GROWTH_BYTES = 2 * 2**20
@@ -43,22 +45,42 @@ def run_on_local_ranks(ranks: int, values: dict[str, object], reporter: Reporter
     reporter.plan_json = outcome.plan_json
 
 
+class _Patience:
+    """Runs out after some seconds, not counting time for which this process was suspended."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = self._left = seconds
+        self._asked_at = time.monotonic()
+
+    def has_run_out(self) -> bool:
+        now = time.monotonic()
+        self._left -= min(now - self._asked_at, LONGEST_GAP_SECONDS)
+        self._asked_at = now
+        return self._left < 0
+
+
 class _Team:
     def __init__(self, launcher: subprocess.Popen[bytes]) -> None:
         self._launcher = launcher
         self._ranks: dict[int, link.Peer] = {}
         self._lost_rank: int | None = None
         self._asked_to_stop = False
+        self._suspended: dict[int, _Patience] = {}
 
     def gather(self, listener: socket, ranks: int, values: dict[str, object]) -> bool:
         """Gives the ranks their work once all have called in. Returns whether they did."""
         launchers = {self._launcher.pid}  # Some start their ranks through a daemon.
+        # Python may be slow to load, but then it is so for all.
+        patience = _Patience(_engine.collective_timeout_seconds())
         with suppress(EOFError, ConnectionError):
             while len(self._ranks) < ranks and self._launcher.poll() is None:
                 if wait([listener], POLL_SECONDS) and (peer := link.accept(listener)):
                     rank, parent = peer.connection.recv()
                     self._ranks[rank] = peer
                     launchers.add(parent)
+                    patience = _Patience(_engine.peer_timeout_seconds())
+                elif patience.has_run_out():
+                    raise self._missed_start(min(set(range(ranks)) - self._ranks.keys()), patience)
             if len(self._ranks) == ranks:
                 held = sum(map(resident_bytes_of, launchers)) + _engine.resident_bytes()
                 for peer in self._ranks.values():
@@ -70,10 +92,14 @@ class _Team:
         """Returns the job's outcome, or None if a process died without giving one."""
         running = {peer.connection: rank for rank, peer in self._ranks.items()}
         outcome = None
-        while running:
+        have_joined = False
+        stragglers: _Patience | None = None
+        while running and not (stragglers and stragglers.has_run_out()):
             ready = wait(running, POLL_SECONDS)
-            if reporter.stops.received and 0 in running.values():
-                self._ask_to_stop()
+            if not have_joined:
+                self._watch_start()
+            if reporter.stops.received:
+                self._ask_to_stop(reporter.stops.received)
             code = self._launcher.poll()
             if code is not None and (code < 0 or not ready):
                 return None
@@ -85,19 +111,43 @@ class _Team:
                     return None
                 if isinstance(message, link.Shown):
                     getattr(reporter.display, message.method)(message.argument)
+                elif isinstance(message, link.Joined):
+                    have_joined = True
                 elif isinstance(message, link.Started):
                     reporter.stops.is_training = True
                 elif isinstance(message, link.Failed) and not message.is_echo:
                     return message
                 elif running.pop(connection) == 0 or outcome is None:
                     outcome = message
+                    if isinstance(outcome, link.Finished):  # So all ranks have done their work.
+                        stragglers = _Patience(_engine.peer_timeout_seconds())
         return outcome
 
-    def _ask_to_stop(self) -> None:
+    def _watch_start(self) -> None:
+        """Inside MPI_Init the ranks cannot tell which of them is missing."""
+        self._suspended = {
+            rank: self._suspended.get(rank) or _Patience(_engine.peer_timeout_seconds())
+            for rank, peer in self._ranks.items()
+            if _is_suspended(peer.process)
+        }
+        for rank, patience in self._suspended.items():
+            if patience.has_run_out():
+                raise self._missed_start(rank, patience)
+
+    def _missed_start(self, rank: int, patience: _Patience) -> RunError:
+        variable = "TIERCEL_PEER_TIMEOUT" if self._ranks else "TIERCEL_COLLECTIVE_TIMEOUT"
+        return RunError(
+            f"rank {rank} has given no sign of life for {patience.seconds:g} s while starting. It "
+            f"is suspended, or very slow to load. {variable} sets how many seconds to wait."
+        )
+
+    def _ask_to_stop(self, number: int) -> None:
+        """Asks every rank, so that each can cut its step short."""
         if not self._asked_to_stop:
             self._asked_to_stop = True
-            with suppress(ProcessLookupError):
-                os.kill(self._ranks[0].process, signal.SIGTERM)
+            for peer in self._ranks.values():
+                with suppress(OSError):
+                    peer.connection.send(link.SaveAndStop(number))
 
     def stop(self) -> None:
         """Tells the ranks that still run to clean up and exit, and kills those that do not."""
@@ -139,6 +189,13 @@ class _Team:
             "the ranks did not start" if self._lost_rank is None else f"rank {self._lost_rank} died"
         )
         return f"{event}. mpirun said:\n{said}" if said else f"{event}."
+
+
+def _is_suspended(process: int) -> bool:
+    try:
+        return Path(f"/proc/{process}/stat").read_bytes().rpartition(b") ")[2][:1] in (b"T", b"t")
+    except OSError:
+        return False
 
 
 def _discard_message(connection: Connection) -> bool:

@@ -22,6 +22,7 @@ def run_prepared(
     **more: object,
 ) -> None:
     """`sources` name what `prepare` reads, and `more` goes to the engine beside the options."""
+    _engine.use_own_cpus()
     if job is not None:
         with shared_inputs(job, prepare, sources, options.memory) as inputs:
             values = options.for_engine(**vars(inputs), **more, outside_bytes=launcher_bytes())

@@ -35,6 +35,7 @@ struct Collective {
 };
 
 /// The processes of one job. Blocking calls come from one thread, in the same order on all ranks.
+/// Any wait ends in a RunError once the whole job has stood still for its time limit.
 class Communicator {
  public:
   virtual ~Communicator() = default;
@@ -44,7 +45,7 @@ class Communicator {
   /// The ranks on this host, this one included, in rising order.
   virtual std::vector<int> host_ranks() const = 0;
 
-  /// Every rank's `message`, by rank. Waits for the slowest without a time limit, using no CPU.
+  /// Every rank's `message`, by rank. Waits for the slowest, using no CPU.
   virtual std::vector<std::string> exchange(std::string_view message) = 0;
   /// Blocking transfers between two ranks. Both give the same size.
   virtual void send(int to_rank, std::span<const std::byte> bytes) = 0;
@@ -62,6 +63,8 @@ class Communicator {
   virtual std::array<int64_t, 4> bytes_sent() const = 0;
   /// The most that transfers may add to this rank's resident memory after `form_grid`.
   virtual int64_t overhead_bytes() const = 0;
+  /// Whether any rank is known to have made progress in the last `seconds`. Any thread may ask.
+  virtual bool has_advanced_within(double /*seconds*/) const { return false; }
 };
 
 /// The job of a process that runs alone.

@@ -1,16 +1,18 @@
 #include "tiercel/comm/cores.h"
 
 #include <fmt/ranges.h>
-#include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
-#include <filesystem>
 #include <fstream>
 #include <map>
 #include <string>
+#include <string_view>
 
+#include "tiercel/comm/agreement.h"
+#include "tiercel/core/cpus.h"
 #include "tiercel/core/host.h"
 
 namespace tiercel {
@@ -22,36 +24,6 @@ std::string read_word(const std::string& path) {
   return word;
 }
 
-std::vector<int> allowed_cpus(pid_t process) {
-  cpu_set_t set;
-  if (sched_getaffinity(process, sizeof(set), &set) != 0) return {};
-  std::vector<int> cpus;
-  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
-    if (CPU_ISSET(cpu, &set)) cpus.push_back(cpu);
-  }
-  return cpus;
-}
-
-/// Applies to every thread. Binding is advice: a refusal leaves the thread where it was.
-void bind_process(const std::vector<int>& cpus) {
-  cpu_set_t set;
-  CPU_ZERO(&set);
-  for (const int cpu : cpus) CPU_SET(cpu, &set);
-  std::error_code ignored;
-  for (const auto& thread : std::filesystem::directory_iterator("/proc/self/task", ignored)) {
-    sched_setaffinity(std::stoi(thread.path().filename()), sizeof(set), &set);
-  }
-}
-
-bool bound_by_default() {
-  const auto is_set = [](const char* variable) { return std::getenv(variable) != nullptr; };
-  constexpr std::array kChoices{
-      "OMPI_MCA_hwloc_base_binding_policy", "OMPI_MCA_hwloc_base_cpu_list",
-      "OMPI_MCA_hwloc_base_cpu_set",        "OMPI_MCA_rmaps_base_mapping_policy",
-      "OMPI_MCA_rmaps_base_cpus_per_proc",  "OMPI_MCA_orte_rankfile"};
-  return is_set("OMPI_MCA_orte_bound_at_launch") && std::ranges::none_of(kChoices, is_set);
-}
-
 /// mpirun or its daemon. A rank leads a process group, which a wrapper script's children share.
 pid_t launching_process() {
   std::ifstream status(fmt::format("/proc/{}/status", getpgrp()));
@@ -59,6 +31,61 @@ pid_t launching_process() {
     if (pid_t parent = 0; word == "PPid:" && status >> parent) return parent;
   }
   return getppid();
+}
+
+bool is_in_environment(const char* variable) { return std::getenv(variable) != nullptr; }
+
+/// Who bound a rank, as far as it can see. Among ranks, the later value counts.
+enum class Binder : uint8_t { unseen, open_mpi, user };
+
+Binder binder_under_open_mpi_4() {
+  constexpr std::array kChoices{
+      "OMPI_MCA_hwloc_base_binding_policy", "OMPI_MCA_hwloc_base_cpu_list",
+      "OMPI_MCA_hwloc_base_cpu_set",        "OMPI_MCA_rmaps_base_mapping_policy",
+      "OMPI_MCA_rmaps_base_cpus_per_proc",  "OMPI_MCA_orte_rankfile"};
+  const bool by_default = is_in_environment("OMPI_MCA_orte_bound_at_launch") &&
+                          std::ranges::none_of(kChoices, is_in_environment);
+  return by_default ? Binder::open_mpi : Binder::user;
+}
+
+/// It passes no option on to its ranks, so those on mpirun's own host read its command line.
+Binder binder_under_open_mpi_5() {
+  constexpr std::array<std::string_view, 14> kChoices{"-bind-to",
+                                                      "-map-by",
+                                                      "-cpu-list",
+                                                      "-cpu-set",
+                                                      "-cpus-per-",
+                                                      "-rankfile",
+                                                      "hwloc_base_binding_policy",
+                                                      "hwloc_base_cpu_",
+                                                      "hwloc_default_binding_policy",
+                                                      "hwloc_default_cpu_list",
+                                                      "rmaps_base_mapping_policy",
+                                                      "rmaps_default_mapping_policy",
+                                                      "bindto",
+                                                      "mapby"};
+  const auto chooses = [&](std::string_view word, std::string_view prefix) {
+    if (word.starts_with(prefix)) word.remove_prefix(prefix.size());
+    return std::ranges::any_of(kChoices, [&](auto choice) { return word.starts_with(choice); });
+  };
+  for (char** variable = environ; *variable != nullptr; ++variable) {
+    if (chooses(*variable, "PRTE_MCA_") || chooses(*variable, "OMPI_MCA_")) return Binder::user;
+  }
+  std::ifstream command(fmt::format("/proc/{}/cmdline", launching_process()));
+  std::string word;
+  if (!std::getline(command, word, '\0') || !word.ends_with("prterun")) return Binder::unseen;
+  while (std::getline(command, word, '\0')) {
+    if (chooses(word, "") || chooses(word, "-")) return Binder::user;
+  }
+  return Binder::open_mpi;
+}
+
+bool bound_by_default(Communicator& job) {
+  const Binder binder = std::ranges::max(from_all_ranks(job, is_in_environment("PRTE_LAUNCHED")
+                                                                 ? binder_under_open_mpi_5()
+                                                                 : binder_under_open_mpi_4()));
+  // Only up to two ranks get a single core each by default.
+  return binder == Binder::open_mpi || (binder == Binder::unseen && job.ranks() <= 2);
 }
 
 /// In the order of sockets, so that a rank's cores lie close together.
@@ -87,10 +114,21 @@ std::vector<Core> share_of_cores(const std::vector<Core>& cores, int ranks, int 
   return {cores.begin() + share.begin, cores.begin() + share.end};
 }
 
-OwnCores::OwnCores(Communicator& job, int threads)
-    : earlier_cpus_(allowed_cpus(0)), threads_(threads) {
-  if (bound_by_default()) bind_process(allowed_cpus(launching_process()));
-  const std::vector<int> cpus = allowed_cpus(0);
+OwnCores::OwnCores(Communicator& job, int threads) : threads_(threads) {
+  try {
+    take_share(job);
+  } catch (...) {
+    end_confinement();
+    throw;
+  }
+}
+
+void OwnCores::take_share(Communicator& job) {
+  if (bound_by_default(job)) {
+    if (const Cpus wider = allowed_cpus(launching_process()); !wider.empty())
+      confine_process(wider);
+  }
+  const Cpus cpus = own_cpus();
 
   // Containers on one machine have host names of their own, and still share its cores.
   const std::string claim =
@@ -100,7 +138,9 @@ OwnCores::OwnCores(Communicator& job, int threads)
   const auto index =
       static_cast<int>(std::count(claims.begin(), claims.begin() + job.rank(), claim));
 
-  int fewest = std::max(1, usable_cores() / sharers);
+  // $OMP_NUM_THREADS is often the whole allocation's count, which its ranks cannot each have.
+  int fewest = default_threads();
+  if (sharers > 1) fewest = std::clamp(usable_cores() / sharers, 1, fewest);
   for (const std::string& other : job.exchange(std::to_string(fewest))) {
     fewest = std::min(fewest, std::stoi(other));
   }
@@ -110,12 +150,12 @@ OwnCores::OwnCores(Communicator& job, int threads)
   for (const Core& core : share_of_cores(cores_of(cpus), sharers, index, threads_)) {
     own.insert(own.end(), core.begin(), core.end());
   }
-  bind_process(own);
+  confine_process(own);
 }
 
 OwnCores::~OwnCores() {
   try {
-    bind_process(earlier_cpus_);
+    end_confinement();
   } catch (const std::exception&) {
     // The process stays on its share.
   }

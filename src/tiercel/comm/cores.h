@@ -29,7 +29,8 @@ class OwnCores {
   int threads() const { return threads_; }
 
  private:
-  std::vector<int> earlier_cpus_;
+  void take_share(Communicator& job);
+
   int threads_;
 };
 

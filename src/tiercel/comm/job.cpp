@@ -14,6 +14,8 @@
 #include "tiercel/comm/mpi_loader.h"
 #include "tiercel/comm/pacing.h"
 #include "tiercel/comm/progress.h"
+#include "tiercel/core/cpus.h"
+#include "tiercel/core/interruption.h"
 #include "tiercel/core/units.h"
 
 namespace tiercel {
@@ -31,16 +33,15 @@ std::string host_name() {
   return system.nodename;
 }
 
-class MpiJob final : public Job {
+class WatchedJob final : public Job {
  public:
-  MpiJob(std::unique_ptr<Transport> transport, const JobOptions& options)
+  WatchedJob(std::unique_ptr<Transport> transport, const JobOptions& options)
       : rank_(transport->rank()),
         ranks_(transport->ranks()),
-        while_waiting_(options.while_waiting),
         progress_(std::move(transport), options),
         hosts_(ranks_) {
     try {
-      hosts_ = MpiJob::exchange(host_name());
+      hosts_ = WatchedJob::exchange(host_name());
     } catch (const RunError&) {
       // A quicker rank has already failed. The next call says so, and `fail` learns why.
     }
@@ -115,6 +116,12 @@ class MpiJob final : public Job {
     return (2 + 2 * std::min<int64_t>(neighbours, 16) + (neighbours < ranks_ ? 8 : 0)) * kMiB;
   }
 
+  bool has_advanced_within(double seconds) const override {
+    return progress_.quiet_seconds() < seconds;
+  }
+
+  void enter_stage(std::string_view stage) override { progress_.enter_stage(stage); }
+
   void throw_if_stopped() const override {
     if (const std::exception_ptr error = progress_.stop_error()) std::rethrow_exception(error);
   }
@@ -131,7 +138,7 @@ class MpiJob final : public Job {
                       [promise](const std::exception_ptr& error) { promise->set_value(error); }});
     try {
       while (ended.wait_for(std::chrono::milliseconds(100)) != std::future_status::ready) {
-        if (while_waiting_) while_waiting_();
+        check_interruption();
       }
     } catch (...) {
       progress_.cancel();
@@ -142,7 +149,6 @@ class MpiJob final : public Job {
 
   int rank_;
   int ranks_;
-  std::function<void()> while_waiting_;
   Grid grid_;
   std::array<std::atomic<int64_t>, 4> bytes_sent_{};
   Progress progress_;
@@ -160,20 +166,55 @@ double seconds_from(const char* variable, double fallback) {
   return seconds;
 }
 
-std::unique_ptr<Transport> open_transport(const JobOptions& options) {
-  MpiModule& module = load_mpi_module();
-  std::unique_ptr<Transport> transport;
-  Transport::Request opened = 0;
-  try {
-    transport = module.open(opened);
-  } catch (const std::runtime_error& error) {
-    throw RunError("could not join the job: {}", error.what());
+JobOptions with_default_limits(JobOptions options) {
+  if (options.collective_timeout_seconds == 0) {
+    options.collective_timeout_seconds = default_collective_timeout_seconds();
   }
-  try {
-    for (const Stopwatch waited; !transport->collect(opened); transport->poll()) {
-      std::this_thread::sleep_for(std::chrono::duration<double>(pause_seconds(waited.seconds())));
-      if (options.while_waiting) options.while_waiting();
+  if (options.peer_timeout_seconds == 0)
+    options.peer_timeout_seconds = default_peer_timeout_seconds();
+  return options;
+}
+
+/// The limit of the last job that this process joined through MPI, or 0.
+std::atomic<double> last_limit_seconds = 0;
+
+/// Ranks cannot watch each other yet, so the late one has no name.
+template <typename Condition>
+void await_joining(double limit_seconds, Condition has_joined) {
+  for (double waited_seconds = 0; !has_joined();) {
+    if (waited_seconds > limit_seconds) {
+      throw RunError(
+          "timed out after {:g} s of waiting for the other ranks to join the job. One of them is "
+          "suspended, cannot be reached, or runs something else. If a rank can be so late, set "
+          "TIERCEL_COLLECTIVE_TIMEOUT to more seconds",
+          limit_seconds);
     }
+    const Stopwatch turn;
+    std::this_thread::sleep_for(std::chrono::duration<double>(pause_seconds(waited_seconds)));
+    check_interruption();
+    waited_seconds += std::min(turn.seconds(), kLongestGapSeconds);
+  }
+}
+
+std::unique_ptr<Transport> open_transport(double limit_seconds) {
+  MpiModule& module = load_mpi_module();
+  last_limit_seconds = limit_seconds;
+  const auto explained = [](auto call) {
+    try {
+      return call();
+    } catch (const std::runtime_error& error) {
+      throw RunError("could not join the job: {}", error.what());
+    }
+  };
+  await_joining(limit_seconds, [&] { return explained([&] { return module.start(); }); });
+
+  Transport::Request opened = 0;
+  std::unique_ptr<Transport> transport = explained([&] { return module.open(opened); });
+  try {
+    await_joining(limit_seconds, [&] {
+      transport->poll();
+      return transport->collect(opened);
+    });
   } catch (...) {
     transport->abandon();
     throw;
@@ -187,15 +228,10 @@ double default_collective_timeout_seconds() {
   return seconds_from("TIERCEL_COLLECTIVE_TIMEOUT", 1800);
 }
 
-std::unique_ptr<Job> join_job(const JobOptions& options) {
-  JobOptions settled = options;
-  if (settled.collective_timeout_seconds == 0) {
-    settled.collective_timeout_seconds = default_collective_timeout_seconds();
-  }
-  if (settled.peer_timeout_seconds == 0) {
-    settled.peer_timeout_seconds = seconds_from("TIERCEL_PEER_TIMEOUT", 20);
-  }
+double default_peer_timeout_seconds() { return seconds_from("TIERCEL_PEER_TIMEOUT", 20); }
 
+std::unique_ptr<Job> join_job(const JobOptions& options) {
+  const JobOptions settled = with_default_limits(options);
   const std::optional<Launch> launch = find_launch();
   if (launch && !launch->serves_mpi) {
     throw UserError(
@@ -203,14 +239,25 @@ std::unique_ptr<Job> join_job(const JobOptions& options) {
         "Open MPI or --mpi=pmi2 for MPICH, or start the ranks with mpirun",
         launch->tasks);
   }
-  std::unique_ptr<Transport> transport = open_transport(settled);
-  if (launch && launch->tasks != transport->ranks()) {
+  use_own_cpus();
+  std::unique_ptr<Transport> transport = open_transport(settled.collective_timeout_seconds);
+  const int ranks = transport->ranks();
+  if (launch && (launch->tasks == 0 ? launch->task >= ranks : launch->tasks != ranks)) {
     throw UserError(
         "{} started {} tasks, but MPI counts {}. The launcher does not belong to the MPI that "
         "Tiercel was built with: use {}, or srun with the --mpi= that suits it",
-        launch->launcher, launch->tasks, transport->ranks(), mpi_launcher().string());
+        launch->launcher, launch->tasks == 0 ? "several" : std::to_string(launch->tasks), ranks,
+        mpi_launcher().string());
   }
-  return std::make_unique<MpiJob>(std::move(transport), settled);
+  return join_job(std::move(transport), settled);
+}
+
+std::unique_ptr<Job> join_job(std::unique_ptr<Transport> transport, const JobOptions& options) {
+  return std::make_unique<WatchedJob>(std::move(transport), with_default_limits(options));
+}
+
+void limit_wait_at_exit() {
+  if (last_limit_seconds > 0) load_mpi_module().limit_wait_at_exit(last_limit_seconds);
 }
 
 }  // namespace tiercel

@@ -59,7 +59,7 @@ bool Lanes::empty() const {
 
 std::optional<Lanes::Stall> Lanes::stalled_for(double seconds) const {
   std::optional<Stall> longest;
-  for (const Lane& lane : std::span(lanes_).first(kTransferLane)) {
+  for (const Lane& lane : lanes_) {
     if (lane.tasks.empty() || lane.still_seconds < seconds) continue;
     seconds = lane.still_seconds;
     longest = {seconds, lane.tasks.front().operation.awaited()};

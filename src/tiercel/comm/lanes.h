@@ -42,7 +42,7 @@ class Lanes {
     double seconds = 0;
     std::string awaited;
   };
-  /// The collective that has stood still the longest, if that is `seconds` or more.
+  /// The operation that has stood still the longest, if that is `seconds` or more.
   std::optional<Stall> stalled_for(double seconds) const;
 
   /// Cuts every operation short. MPI cannot take back a send, so from here on this rank receives

@@ -9,7 +9,7 @@ namespace tiercel {
 struct Launch {
   std::string launcher;  ///< Its name, for messages.
   int task = 0;
-  int tasks = 1;
+  int tasks = 1;           ///< 0 if the launcher tells only MPI.
   bool serves_mpi = true;  ///< False if it left MPI no way to find the other tasks.
 };
 

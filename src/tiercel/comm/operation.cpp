@@ -44,7 +44,8 @@ struct Group {
 
 }  // namespace
 
-MessageSet::MessageSet(const Collective& collective, const Grid& grid) : collective_(collective) {
+MessageSet::MessageSet(const Collective& collective, const Grid& grid)
+    : collective_(collective), is_collective_(true) {
   const Tensor input = flat(collective.input);
   const Tensor output = flat(collective.output);
   const Group group{grid, collective.axis};
@@ -153,8 +154,9 @@ int64_t MessageSet::unsent_bytes() const {
 std::string MessageSet::awaited() const {
   constexpr std::array kKindNames{"all-gather", "reduce-scatter", "all-reduce"};
   const Phase& phase = phases_.at(phase_);
-  return fmt::format("rank {} in the {} of \"{}\" on axis {}",
-                     (phase.in.done() ? phase.out : phase.in).awaited_peer(),
+  const int peer = (phase.in.done() ? phase.out : phase.in).awaited_peer();
+  if (!is_collective_) return fmt::format("rank {} in an exchange", peer);
+  return fmt::format("rank {} in the {} of \"{}\" on axis {}", peer,
                      kKindNames.at(static_cast<int>(collective_.kind)), collective_.label,
                      name_of(collective_.axis));
 }

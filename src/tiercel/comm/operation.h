@@ -45,6 +45,7 @@ class MessageSet {
   void add_reduction(const Grid& grid, const Tensor& all, const Tensor& own);
 
   Collective collective_;
+  bool is_collective_ = false;
   std::vector<Phase> phases_;
   size_t phase_ = 0;
 };

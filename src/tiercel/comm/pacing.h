@@ -2,6 +2,9 @@
 
 namespace tiercel {
 
+/// A longer gap between polls means that the job was suspended, which is no peer's fault.
+inline constexpr double kLongestGapSeconds = 1;
+
 /// How long to sleep between polls, after `waited_seconds` in which nothing moved.
 ///
 /// MPI cannot wake a sleeping thread, and a spinning one would take the core from the computation.

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "tiercel/comm/pacing.h"
+#include "tiercel/core/activity.h"
 
 namespace tiercel {
 namespace {
@@ -16,8 +17,6 @@ constexpr int kWatchTag = kLaneTags;
 constexpr double kIdlePauseSeconds = 0.1;
 /// A poll that takes this long has moved data, and more is likely to be waiting.
 constexpr double kWorkingPollSeconds = 20e-6;
-/// A longer gap between polls means that the job was suspended, which is no peer's fault.
-constexpr double kLongestTurnSeconds = 1;
 
 /// Short, because mpirun kills the survivors of a dead rank about a second after telling them,
 /// and they cannot clean up while their buffers are in use.
@@ -35,7 +34,7 @@ Progress::Progress(std::unique_ptr<Transport> transport, const JobOptions& optio
     : transport_(std::move(transport)),
       options_(options),
       lanes_(*transport_),
-      watch_(*transport_, kWatchTag),
+      watch_(*transport_, kWatchTag, options.collective_timeout_seconds),
       thread_([this] { run(); }) {}
 
 Progress::~Progress() {
@@ -82,6 +81,11 @@ void Progress::cancel() {
 std::exception_ptr Progress::stop_error() const {
   const std::scoped_lock lock(mutex_);
   return stop_error_;
+}
+
+void Progress::enter_stage(std::string_view stage) {
+  const std::scoped_lock lock(mutex_);
+  entered_stage_ = stage;
 }
 
 Verdict Progress::fail(const Failure& own) {
@@ -138,7 +142,7 @@ bool Progress::turn_until(const std::function<bool()>& condition, double limit_s
 }
 
 double Progress::turn() {
-  const double passed_seconds = std::min(since_turn_.seconds(), kLongestTurnSeconds);
+  const double passed_seconds = std::min(since_turn_.seconds(), kLongestGapSeconds);
   since_turn_ = {};
   bool stop_asked = false;
   {
@@ -146,6 +150,7 @@ double Progress::turn() {
     for (Task& task : submitted_) lanes_.add(std::move(task));
     submitted_.clear();
     stop_asked = stop_asked_;
+    stage_ = entered_stage_;
   }
   if (!gave_up_) {
     try {
@@ -170,8 +175,11 @@ void Progress::drive(double passed_seconds) {
   const Stopwatch polling;
   transport_->poll();
   poll_did_work_ = polling.seconds() > kWorkingPollSeconds && !lanes_.empty();
-  watch_.advance(passed_seconds);
-  if (lanes_.advance(passed_seconds, due_)) {
+  const bool moved = lanes_.advance(passed_seconds, due_);
+  const bool worked = was_active_since(std::exchange(last_look_, std::chrono::steady_clock::now()));
+  watch_.advance(passed_seconds, {moved || worked, !lanes_.empty(), stage_});
+  quiet_seconds_ = watch_.quiet_seconds();
+  if (moved) {
     still_seconds_ = 0;
     since_turn_ = {};
   } else {
@@ -187,16 +195,23 @@ void Progress::look_for_trouble() {
   } else if (watch_.silent_seconds() > options_.peer_timeout_seconds) {
     lost_a_rank_ = true;
     const auto stall = lanes_.stalled_for(0);
+    stop(
+        RunError("rank {} has given no sign of life for {:g} s while {}{}. It was killed or "
+                 "suspended, or its "
+                 "host or link is down. TIERCEL_PEER_TIMEOUT sets how many seconds to wait",
+                 watch_.watched_rank(), options_.peer_timeout_seconds, stage_,
+                 stall ? ", and this rank waited for " + stall->awaited : ""));
+  } else if (quiet_seconds_ >= options_.collective_timeout_seconds) {
+    const auto stall = lanes_.stalled_for(options_.collective_timeout_seconds);
+    if (!stall) return;
+    const std::optional<Watch::Holdup>& holdup = watch_.holdup();
     stop(RunError(
-        "rank {} has given no sign of life for {:g} s{}. It was killed or suspended, or its host "
-        "or link is down. TIERCEL_PEER_TIMEOUT sets how many seconds to wait",
-        watch_.watched_rank(), options_.peer_timeout_seconds,
-        stall ? ", while this rank waited for " + stall->awaited : ""));
-  } else if (const auto stall = lanes_.stalled_for(options_.collective_timeout_seconds)) {
-    stop(RunError(
-        "timed out after {:g} s of waiting for {}. If a rank can be so late, behind a slow disk "
-        "for example, set TIERCEL_COLLECTIVE_TIMEOUT to more seconds",
-        options_.collective_timeout_seconds, stall->awaited));
+        "timed out after {:g} s of waiting for {}. {} while {}. If a rank can stand still for so "
+        "long, behind a slow disk for example, set TIERCEL_COLLECTIVE_TIMEOUT to more seconds",
+        options_.collective_timeout_seconds, stall->awaited,
+        holdup ? fmt::format("Rank {} has made no progress", holdup->rank)
+               : "All ranks wait for each other",
+        holdup ? holdup->stage : stage_));
   }
 }
 

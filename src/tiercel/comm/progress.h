@@ -1,10 +1,14 @@
 #pragma once
 
+#include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <exception>
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <string>
+#include <string_view>
 #include <thread>
 #include <vector>
 
@@ -28,6 +32,9 @@ class Progress {
   void cancel();
   /// Null until the job has stopped.
   std::exception_ptr stop_error() const;
+  void enter_stage(std::string_view stage);
+  /// Since any rank was last known to make progress.
+  double quiet_seconds() const { return quiet_seconds_; }
   /// As Job::fail. The thread ends here.
   Verdict fail(const Failure& own);
 
@@ -53,6 +60,9 @@ class Progress {
   Watch watch_;
   std::vector<Completion> due_;
   Stopwatch since_turn_;
+  std::chrono::steady_clock::time_point last_look_;
+  std::string stage_;
+  std::atomic<double> quiet_seconds_ = 0;
   double still_seconds_ = 0;
   bool poll_did_work_ = false;
   bool stopped_ = false;
@@ -63,6 +73,7 @@ class Progress {
   std::condition_variable work_arrived_;
   std::condition_variable tasks_ended_;
   std::vector<Task> submitted_;
+  std::string entered_stage_ = "starting";
   int64_t running_ = 0;     ///< Tasks that still need their peers.
   int64_t unfinished_ = 0;  ///< Those, and the ones whose completion has not returned.
   bool stop_asked_ = false;

@@ -38,9 +38,15 @@ class Transport {
 class MpiModule {
  public:
   /// The name of the module's function `MpiModule* ()`. It changes when this file's classes do.
-  static constexpr const char* kEntryPoint = "tiercel_mpi_module_v1";
+  static constexpr const char* kEntryPoint = "tiercel_mpi_module_v2";
 
   virtual ~MpiModule() = default;
+
+  /// Starts MPI in the background, the first time, since that waits for every rank and cannot be
+  /// interrupted. Returns whether it has started.
+  virtual bool start() = 0;
+  /// Ends the process if, as it exits, the other ranks keep it waiting for so long.
+  virtual void limit_wait_at_exit(double seconds) = 0;
 
   /// Begins to open a transport whose messages meet no other's. Every rank calls it.
   /// The transport is ready for use once the request `opened` has ended.

@@ -7,6 +7,7 @@
 #include <cerrno>
 #include <utility>
 
+#include "tiercel/core/activity.h"
 #include "tiercel/core/error.h"
 
 namespace tiercel {
@@ -23,6 +24,7 @@ void transfer_all(const char* verb, const File& file, size_t total, Transfer tra
                      moved == 0 ? "the file ends early" : system_message(errno));
     }
     done += moved;
+    note_progress();
   }
 }
 

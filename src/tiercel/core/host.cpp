@@ -1,16 +1,15 @@
 #include "tiercel/core/host.h"
 
 #include <malloc.h>
-#include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <cstdlib>
 #include <set>
 
 #include "tiercel/core/cgroup.h"
+#include "tiercel/core/cpus.h"
 #include "tiercel/core/error.h"
 #include "tiercel/core/kernel_files.h"
 
@@ -20,17 +19,14 @@ namespace {
 constexpr int64_t kKiB = 1024;
 
 /// Counts the hardware threads of one core once.
-int physical_cores_in_affinity() {
-  std::array<cpu_set_t, 8> allowed{};  // One set holds only 1,024 CPUs.
-  if (sched_getaffinity(0, sizeof(allowed), allowed.data()) != 0) return 1;
+int own_physical_cores() {
   std::set<int64_t> first_siblings;
-  for (size_t cpu = 0; cpu < allowed.size() * CPU_SETSIZE; ++cpu) {
-    if (!CPU_ISSET_S(cpu, sizeof(allowed), allowed.data())) continue;
+  for (const int cpu : own_cpus()) {
     const auto list =
         fmt::format("/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list", cpu);
     first_siblings.insert(read_number(list).value_or(cpu));
   }
-  return static_cast<int>(first_siblings.size());
+  return std::max(1, static_cast<int>(first_siblings.size()));
 }
 
 std::filesystem::path path_from_environment(const char* name) {
@@ -61,9 +57,20 @@ int64_t resident_bytes() {
 }
 
 int usable_cores() {
-  const int cores = physical_cores_in_affinity();
+  const int cores = own_physical_cores();
   // Rounded down: threads that wait for each other all stall when the quota stops one.
   return std::clamp(static_cast<int>(std::floor(cgroup_cores().value_or(cores))), 1, cores);
+}
+
+int default_threads() {
+  // Far more than any machine has is a mistake, and so is what OpenMP itself would ignore.
+  constexpr int64_t kMostThreads = 4096;
+  const char* list = std::getenv("OMP_NUM_THREADS");
+  char* end = nullptr;
+  const int64_t first = list == nullptr ? 0 : std::strtoll(list, &end, 10);
+  const bool is_valid =
+      first > 0 && first <= kMostThreads && (*end == '\0' || *end == ',' || *end == ' ');
+  return is_valid ? static_cast<int>(first) : usable_cores();
 }
 
 std::filesystem::path cache_folder() {

@@ -17,6 +17,9 @@ int64_t resident_bytes();
 /// The physical cores that this process may run on, within its container's CPU quota.
 int usable_cores();
 
+/// The default of --threads: the first number in $OMP_NUM_THREADS, or else the usable cores.
+int default_threads();
+
 /// Where Tiercel keeps what it has measured: $TIERCEL_CACHE, or tiercel in the user's cache
 /// folder. It may not exist yet, and is empty for a user with no home.
 std::filesystem::path cache_folder();

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "tiercel/core/activity.h"
 #include "tiercel/core/units.h"
 
 namespace tiercel {
@@ -23,6 +24,7 @@ std::optional<Outage::Seconds> Outage::wait_after(std::string_view cause) {
   if (seconds >= timeout_seconds_) return std::nullopt;
   // So the pause outlasts its cause by a half at most.
   const double wait = std::clamp(seconds / 2, kShortestWaitSeconds, kLongestWaitSeconds);
+  note_pause(Seconds(wait));
   return Seconds(std::min(wait, timeout_seconds_ - seconds));
 }
 

@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "tiercel/core/activity.h"
 #include "tiercel/core/interruption.h"
 
 namespace tiercel {
@@ -101,6 +102,7 @@ bool Executor::can_spare(Queue queue, const Entry& entry) const {
 }
 
 void Executor::start_ready(std::unique_lock<std::mutex>& lock) {
+  note_progress();
   if (starting_) return;  // That thread looks again before it stops.
   starting_ = true;
   const size_t end = feeder_ ? index_of(Queue::device) : kQueueCount;

@@ -77,7 +77,7 @@ InferenceRun::InferenceRun(const TrainOptions& options, const InferenceSite& sit
       opened_(site.device == nullptr ? open_device(options, job_, observer_)
                                      : OpenedDevice{nullptr, site.device->description()}),
       device_(site.device != nullptr ? site.device : opened_.gpu.get()),
-      threads_(options.threads.value_or(usable_cores())) {
+      threads_(options.threads.value_or(default_threads())) {
   refuse_together(job_, [&] { open_files(); });
   warnings_.deliver();
   const Grid grid{settings_.grid, job_.rank()};

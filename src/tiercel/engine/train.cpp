@@ -36,7 +36,7 @@ class Run {
         job_(job),
         poller_(poller),
         files_(options, job, warnings_),
-        threads_(options.threads.value_or(usable_cores())) {
+        threads_(options.threads.value_or(default_threads())) {
     warnings_.deliver();
     resumption_.compare(files_.facts, files_.batches->steps());
     if (resumption_.finished()) return;

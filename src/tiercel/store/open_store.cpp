@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "tiercel/core/cpus.h"
 #include "tiercel/core/pages.h"
 #include "tiercel/store/file/file_path.h"
 #include "tiercel/store/path_spec.h"
@@ -77,6 +78,7 @@ void assign_capacities(std::span<Member> members, std::span<const PathSpec> spec
 
 std::unique_ptr<ChunkStore> open_chunk_store(const StoreOptions& options, const PathWrapper& wrap) {
   TIERCEL_ASSERT(options.host_ranks >= 1);
+  use_own_cpus();
   const Warn warn = options.warn ? options.warn : [](const std::string&) {};
   const std::vector<PathSpec> specs = parse_specs(options.paths);
   Members members;

@@ -6,6 +6,7 @@
 #include <exception>
 
 #include "tiercel/backend/cpu/amx.h"
+#include "tiercel/core/cpus.h"
 #include "tiercel/core/error.h"
 
 #if defined(__x86_64__)
@@ -53,6 +54,7 @@ void run_team(int threads, Callback<int, int> body) {
   std::exception_ptr failure;
 #pragma omp parallel num_threads(threads)
   {
+    leave_openmp_place();
     const FlushedDenormals flushed;
     try {
       body(omp_get_thread_num(), omp_get_num_threads());
@@ -68,6 +70,7 @@ void run_team(int threads, Callback<int, int> body) {
 
 Workers::Workers(int threads) : threads_(threads), queues_(std::max(threads, 1)) {
   TIERCEL_ASSERT(threads >= 1);
+  use_own_cpus();
 }
 
 void Workers::reserve(int64_t words) {

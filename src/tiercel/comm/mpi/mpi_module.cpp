@@ -3,10 +3,13 @@
 
 #include <array>
 #include <atomic>
+#include <chrono>
 #include <cstdio>
 #include <cstdlib>
+#include <future>
 #include <stdexcept>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "tiercel/comm/transport.h"
@@ -16,7 +19,9 @@ namespace {
 
 // MPI belongs to the whole process, and so does what is known about it.
 std::atomic<bool> abandoned = false;
-pid_t starting_process = 0;
+std::atomic<double> exit_limit_seconds = 0;
+
+constexpr double kAbortSeconds = 10;
 
 void check(int status, const char* call) {
   if (status == MPI_SUCCESS) return;
@@ -26,38 +31,69 @@ void check(int status, const char* call) {
   throw std::runtime_error(std::string(call) + " failed: " + text.data());
 }
 
-/// MPI_Finalize waits for every rank, so only a process that ends well may call it.
-void leave_mpi(int exit_status, void* /*unused*/) {
-  int finalized = 0;
-  MPI_Finalized(&finalized);
-  if (finalized != 0 || getpid() != starting_process) return;
-  if (abandoned) {
-    (void)std::fflush(nullptr);
-    MPI_Abort(MPI_COMM_WORLD, exit_status == 0 ? 1 : exit_status);
-  } else if (exit_status == 0) {
-    MPI_Finalize();
-  }
+/// Neither MPI_Finalize nor MPI_Abort can be interrupted.
+void end_process_after(double seconds, int exit_status, const char* message) {
+  std::thread([=] {
+    std::this_thread::sleep_for(std::chrono::duration<double>(seconds));
+    (void)std::fputs(message, stderr);
+    _exit(exit_status);
+  }).detach();
 }
 
-void start_mpi() {
-  int started = 0;
-  MPI_Initialized(&started);
-  if (started == 0) {
+/// The thread that starts MPI, and that must therefore end it. It is never destroyed.
+class MpiThread {
+ public:
+  MpiThread() {
     // A poll that yields would give a whole time slice to the thread that computes.
     setenv("OMPI_MCA_mpi_yield_when_idle", "0", 0);
     // Under another library's launcher, come up alone without starting a daemon.
     setenv("OMPI_MCA_ess_singleton_isolated", "1", 0);
-    int provided = 0;
-    check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided), "MPI_Init_thread");
-    starting_process = getpid();
-    on_exit(leave_mpi, nullptr);
+    on_exit([](int status, void* self) { static_cast<MpiThread*>(self)->leave(status); }, this);
+    thread_ = std::thread([this] {
+      int provided = 0;
+      status_ = MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided);
+      has_started_ = true;
+      finalizing_.get_future().wait();
+      MPI_Finalize();
+    });
   }
-  int level = 0;
-  check(MPI_Query_thread(&level), "MPI_Query_thread");
-  if (level < MPI_THREAD_SERIALIZED) {
-    throw std::runtime_error("MPI was started without MPI_THREAD_SERIALIZED");
+
+  bool has_started() const {
+    if (!has_started_) return false;
+    check(status_, "MPI_Init_thread");
+    return true;
   }
-}
+
+ private:
+  /// MPI_Finalize waits for every rank, so only a process that ends well may call it.
+  void leave(int exit_status) {
+    if (getpid() != process_) return;
+    (void)std::fflush(nullptr);
+    const int failure = exit_status == 0 ? 1 : exit_status;
+    if (!has_started_) _exit(failure);  // The library must not be unloaded under the thread.
+    int finalized = 0;
+    MPI_Finalized(&finalized);
+    if (finalized != 0 || status_ != MPI_SUCCESS) return;
+    if (abandoned) {
+      end_process_after(kAbortSeconds, failure, "");
+      MPI_Abort(MPI_COMM_WORLD, failure);
+    } else if (exit_status == 0) {
+      if (exit_limit_seconds > 0) {
+        end_process_after(exit_limit_seconds, failure,
+                          "error: the work is done, but this rank timed out waiting for the others "
+                          "to exit (TIERCEL_COLLECTIVE_TIMEOUT)\n");
+      }
+      finalizing_.set_value();
+      thread_.join();
+    }
+  }
+
+  pid_t process_ = getpid();
+  int status_ = MPI_SUCCESS;
+  std::atomic<bool> has_started_ = false;
+  std::promise<void> finalizing_;
+  std::thread thread_;
+};
 
 class MpiTransport final : public Transport {
  public:
@@ -145,17 +181,36 @@ class MpiTransport final : public Transport {
 
 class Module final : public MpiModule {
  public:
+  bool start() override {
+    if (thread_ == nullptr) {
+      int by_the_program = 0;
+      MPI_Initialized(&by_the_program);
+      if (by_the_program != 0) return true;
+      thread_ = new MpiThread;
+    }
+    return thread_->has_started();
+  }
+
+  void limit_wait_at_exit(double seconds) override { exit_limit_seconds = seconds; }
+
   std::unique_ptr<Transport> open(Transport::Request& opened) override {
     if (abandoned) throw std::runtime_error("an earlier job of this process lost a rank");
-    start_mpi();
+    int level = 0;
+    check(MPI_Query_thread(&level), "MPI_Query_thread");
+    if (level < MPI_THREAD_SERIALIZED) {
+      throw std::runtime_error("MPI was started without MPI_THREAD_SERIALIZED");
+    }
     return std::make_unique<MpiTransport>(opened);
   }
+
+ private:
+  MpiThread* thread_ = nullptr;
 };
 
 }  // namespace
 }  // namespace tiercel
 
-extern "C" __attribute__((visibility("default"))) tiercel::MpiModule* tiercel_mpi_module_v1() {
+extern "C" __attribute__((visibility("default"))) tiercel::MpiModule* tiercel_mpi_module_v2() {
   static tiercel::Module module;
   return &module;
 }

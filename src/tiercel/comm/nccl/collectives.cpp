@@ -52,7 +52,8 @@ Collectives::Collectives(Communicator& job, const Grid& grid, int gpu, cudaStrea
     : grid_(grid),
       gpu_(gpu),
       links_(connect_nccl(on_distinct_gpus(job, gpu), grid, gpu, timeout_seconds)),
-      watchdog_(*links_, timeout_seconds) {
+      watchdog_(*links_, timeout_seconds,
+                [&job, timeout_seconds] { return job.has_advanced_within(timeout_seconds); }) {
   for (const Axis axis : kAxes) {
     if (grid.size(axis) > 1) warm_up(axis, stream);
   }

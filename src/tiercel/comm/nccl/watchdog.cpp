@@ -4,9 +4,10 @@
 
 namespace tiercel::cuda {
 
-Watchdog::Watchdog(Links& links, double timeout_seconds)
+Watchdog::Watchdog(Links& links, double timeout_seconds, std::function<bool()> job_advances)
     : links_(links),
       timeout_seconds_(timeout_seconds),
+      job_advances_(std::move(job_advances)),
       thread_([this](const std::stop_token& stop) { patrol(stop); }) {}
 
 void Watchdog::watch(std::string name, std::function<Phase()> phase) {
@@ -56,7 +57,7 @@ bool Watchdog::any_unfinished() {
     const Phase phase = oldest.phase();
     if (phase == Phase::finished) continue;
     if (phase == Phase::running && !oldest.running) oldest.running.emplace();
-    if (oldest.running && oldest.running->seconds() > timeout_seconds_) {
+    if (oldest.running && oldest.running->seconds() > timeout_seconds_ && !job_advances_()) {
       throw RunError(
           "timed out after {:g} s of waiting for {} between GPUs. If a rank can be so late, set "
           "TIERCEL_COLLECTIVE_TIMEOUT to more seconds",

@@ -20,7 +20,10 @@ class Watchdog {
  public:
   enum class Phase : uint8_t { queued, running, finished };
 
-  Watchdog(Links& links, double timeout_seconds);
+  /// No collective has stalled while `job_advances`, as when a rank waits for its storage.
+  Watchdog(
+      Links& links, double timeout_seconds,
+      std::function<bool()> job_advances = [] { return false; });
 
   /// Collectives come in the order of their launch. Any thread may call `phase`, which may throw.
   void watch(std::string name, std::function<Phase()> phase);
@@ -44,6 +47,7 @@ class Watchdog {
 
   Links& links_;
   double timeout_seconds_;
+  std::function<bool()> job_advances_;
   mutable std::mutex mutex_;
   std::deque<Watched> watched_;
   std::exception_ptr failure_;

@@ -5,6 +5,7 @@ target_sources(
           export.cpp
           finder.cpp
           folder.cpp
+          lock_pulse.cpp
           manifest.cpp
           output_claim.cpp
           output_site.cpp

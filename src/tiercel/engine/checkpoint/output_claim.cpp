@@ -22,12 +22,19 @@ namespace fs = std::filesystem;
 constexpr std::string_view kLockName = ".tiercel-lock";
 constexpr std::string_view kMarkerPrefix = ".tiercel-marker-";
 
-/// A file system that has no locks goes without the check.
-void lock_or_refuse(int descriptor, int kind, const fs::path& out) {
-  if (flock(descriptor, kind | LOCK_NB) == 0 || errno != EWOULDBLOCK) return;
+[[noreturn]] void refuse_taken(const fs::path& out) {
+  throw UserError(
+      "another run is writing a model to {}. Wait for it, or choose another --out. To train "
+      "together, processes must be started by mpirun, by srun with --mpi=, or by --ranks.",
+      out.string());
+}
+
+/// Returns false if the file system has no locks.
+bool lock_or_refuse(int descriptor, int kind, const fs::path& out) {
+  if (flock(descriptor, kind | LOCK_NB) == 0) return true;
+  if (errno != EWOULDBLOCK) return false;
   close(descriptor);
-  throw UserError("another run is writing a model to {}. Wait for it, or choose another --out.",
-                  out.string());
+  refuse_taken(out);
 }
 
 bool is_still_named(int descriptor, const fs::path& path) {
@@ -94,14 +101,25 @@ void OutputClaim::lock() {
   while (lock_ < 0) {
     std::error_code error;
     made_out_ |= create_directories(out_, error);
-    const int descriptor = open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666);
+    constexpr int kFlags = O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW;
+    int descriptor = open(path.c_str(), kFlags | O_EXCL, 0666);
+    const bool was_there = descriptor < 0 && errno == EEXIST;
+    if (was_there) descriptor = open(path.c_str(), kFlags, 0666);
     if (descriptor < 0) {
       throw UserError("cannot write a model to {}: {}. Choose a folder that you can write to.",
                       out_.string(), error ? error.message() : system_message(errno));
     }
-    lock_or_refuse(descriptor, LOCK_EX, out_);
+    const bool needs_pulse =
+        !lock_or_refuse(descriptor, LOCK_EX, out_) || is_on_shared_file_system(descriptor);
+    try {
+      if (needs_pulse && was_there && !take_over_if_still(descriptor, path)) refuse_taken(out_);
+    } catch (...) {
+      close(descriptor);
+      throw;
+    }
     if (is_still_named(descriptor, path)) {
       lock_ = descriptor;
+      if (needs_pulse) pulse_ = start_pulse(lock_);
     } else {
       close(descriptor);
     }
@@ -110,11 +128,13 @@ void OutputClaim::lock() {
 
 void OutputClaim::renew() {
   if (!is_keeper() || is_still_named(lock_, out_ / kLockName)) return;
+  pulse_.reset();
   if (lock_ >= 0) close(std::exchange(lock_, -1));
   lock();
 }
 
 void OutputClaim::release() {
+  pulse_.reset();
   if (is_still_named(lock_, out_ / kLockName)) {
     remove_markers(out_);
     unlink((out_ / kLockName).c_str());

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <filesystem>
+#include <memory>
 #include <vector>
 
 #include "tiercel/comm/communicator.h"
+#include "tiercel/engine/checkpoint/lock_pulse.h"
 
 namespace tiercel {
 
@@ -35,6 +37,7 @@ class OutputClaim {
   std::filesystem::path out_;
   std::vector<int> ranks_;
   int lock_ = -1;
+  std::unique_ptr<LeaseRenewal> pulse_;
   bool made_out_ = false;
 };
 

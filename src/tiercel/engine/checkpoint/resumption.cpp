@@ -168,7 +168,7 @@ TrainOptions Resumption::pinned_options() const {
     options.chunk_bytes = saved.tile_values * size_of(options.precision);
   }
   if (!options.threads || options.checkpoints.threads_are_default) {
-    options.threads = std::min(options.threads.value_or(usable_cores()),
+    options.threads = std::min(options.threads.value_or(default_threads()),
                                static_cast<int>(saved.states[job_.rank()].threads));
   }
   return options;

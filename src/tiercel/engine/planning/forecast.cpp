@@ -40,7 +40,7 @@ int64_t size_up_data(const TrainOptions& options, Settings& settings) {
 
 std::string forecast(const TrainOptions& options, Communicator& job, Observer& observer) {
   const OpenedDevice device = open_device(options, job, observer);
-  const int threads = options.threads.value_or(usable_cores());
+  const int threads = options.threads.value_or(default_threads());
   WarningQueue warnings(observer);
   StoreOptions paths{.paths = options.offload,
                      .host_ranks = static_cast<int>(job.host_ranks().size()),

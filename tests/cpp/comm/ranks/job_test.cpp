@@ -10,6 +10,7 @@
 #include "comm/ranks/started.h"
 #include "support/expect_error.h"
 #include "tiercel/comm/cores.h"
+#include "tiercel/core/activity.h"
 #include "tiercel/core/pages.h"
 #include "tiercel/core/units.h"
 
@@ -65,14 +66,19 @@ TEST(Job, SendsMoreThanTwoGiB) {
   }
 }
 
-TEST(Job, ALateRankIsNoFailureInAnExchange) {
-  const auto job = join_job({.collective_timeout_seconds = 0.01});
-  if (job->rank() == 0) std::this_thread::sleep_for(std::chrono::milliseconds(200));
+TEST(Job, ALateRankIsWaitedForWhileItWorks) {
+  join_job();  // Starting MPI may take longer than the limit below.
+  const auto job = join_job({.collective_timeout_seconds = 1});
+  for (int piece = 0; job->rank() == 0 && piece < 40; ++piece) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    note_progress();
+  }
   EXPECT_EQ(job->exchange("late").front(), "late");
 }
 
 TEST(Job, AStalledCollectiveTimesOutAndIsNamed) {
-  const auto job = join_job({.collective_timeout_seconds = 0.2});
+  const int rank = join_job()->rank();
+  const auto job = join_job({.collective_timeout_seconds = rank == 1 ? 1.0 : 0.0});
   if (job->rank() == 1) {
     const Pages memory(32 * kMiB);
     EXPECT_TRUE(fails_with<RunError>("rank 0 in the all-gather of \"layer 7\" on axis Z",
