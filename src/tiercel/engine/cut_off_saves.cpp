@@ -12,7 +12,7 @@ namespace {
 FinishedSave finish_and_tell(const std::filesystem::path& folder, const Warn& note) {
   const FinishedSave finished = finish_recorded_save(folder);
   if (finished != FinishedSave::none) {
-    remove_abandoned_scratch(folder);
+    remove_abandoned_scratch(folder, note);
     note(fmt::format("Finished the save in {}, which had been cut off.", folder.string()));
   }
   return finished;
@@ -20,10 +20,10 @@ FinishedSave finish_and_tell(const std::filesystem::path& folder, const Warn& no
 
 }  // namespace
 
-void remove_abandoned_scratch(const std::filesystem::path& out) {
+void remove_abandoned_scratch(const std::filesystem::path& out, const Warn& note) {
   const std::filesystem::path scratch = out / "scratch";
   if (std::error_code absent; !is_directory(scratch, absent)) return;
-  failure_of([&] { const ScratchFolder sweeps_as_it_opens(scratch); });
+  failure_of([&] { const ScratchFolder sweeps_as_it_opens(scratch, note); });
   rmdir(scratch.c_str());
 }
 

@@ -20,6 +20,6 @@ void finish_inputs_saves(const TrainOptions& options, const Warn& note);
 void finish_saves(const TrainOptions& options, const Warn& note);
 
 /// Removes the scratch that a killed run left in `out`, where no further run will come to do so.
-void remove_abandoned_scratch(const std::filesystem::path& out);
+void remove_abandoned_scratch(const std::filesystem::path& out, const Warn& note);
 
 }  // namespace tiercel

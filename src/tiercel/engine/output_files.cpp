@@ -14,7 +14,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::streamsize kOpeningBytes = 2048;
+constexpr std::streamsize kComparedBytes = 2048;
 constexpr std::string_view kMetricsOpening =
     R"({"step":*,"loss":*,"grad_norm":*,"lr":*,"tokens":*,"seconds":*,"predicted_seconds":)";
 constexpr std::string_view kPlanOpening =
@@ -43,8 +43,8 @@ bool opens_with(const fs::path& path, std::string_view opening) {
   if (std::error_code absent; !is_regular_file(path, absent)) return false;
   std::ifstream file(path, std::ios::binary);
   if (!file) return false;
-  std::string start(kOpeningBytes, '\0');
-  file.read(start.data(), kOpeningBytes);
+  std::string start(kComparedBytes, '\0');
+  file.read(start.data(), kComparedBytes);
   // A power cut can leave zeros in place of what was not synced.
   std::string_view rest(start.data(), start.find_last_not_of('\0') + 1);
   for (const char wanted : opening) {

@@ -192,7 +192,8 @@ void Resumption::compare(const std::vector<Fact>& facts, int64_t steps) {
   identity_.facts = stored_facts(facts);
   const bool allowed = options_.checkpoints.allow_changes;
   if (record_ && Changes(record_->facts, facts).empty()) {
-    if (claim_.is_keeper()) remove_abandoned_scratch(options_.out);
+    if (claim_.is_keeper())
+      remove_abandoned_scratch(options_.out, std::bind_front(&Resumption::note, this));
     return observer_.ended(
         {.step = record_->progress.step, .loss = record_->progress.loss, .had_finished = true});
   }
