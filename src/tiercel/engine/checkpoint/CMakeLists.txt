@@ -3,6 +3,7 @@ target_sources(
   PRIVATE changes.cpp
           checkpointer.cpp
           export.cpp
+          final_save.cpp
           finder.cpp
           folder.cpp
           lock_pulse.cpp
@@ -13,6 +14,7 @@ target_sources(
           resumption.cpp
           room.cpp
           run_logs.cpp
+          save_attempts.cpp
           saver.cpp
           state_file.cpp
           state_index.cpp

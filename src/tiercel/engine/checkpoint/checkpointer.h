@@ -1,12 +1,7 @@
 #pragma once
 
-#include "tiercel/engine/checkpoint/pacing.h"
-#include "tiercel/engine/checkpoint/resumption.h"
 #include "tiercel/engine/checkpoint/run_logs.h"
-#include "tiercel/engine/checkpoint/saver.h"
-#include "tiercel/engine/checkpoint/storage_wait.h"
-#include "tiercel/engine/rank_trainer.h"
-#include "tiercel/engine/run_files.h"
+#include "tiercel/engine/checkpoint/save_attempts.h"
 #include "tiercel/engine/shard_transfer.h"
 
 namespace tiercel {
@@ -49,50 +44,26 @@ class Checkpointer {
   /// even in a run that has none. Returns what was saved and how to go on.
   std::string rescue(const Executor::Poll& poll);
   /// How to go on from what is saved, in a sentence. One rank may ask alone.
-  std::string way_on() const;
+  std::string way_on() const { return attempts_.way_on(); }
 
  private:
   void check_room(const RunPlan& plan);
-  Manifest manifest() const;
-  void warn(const std::string& message) const;
-  StorageWait last_wait() const;
-
-  // These return why they failed, or nothing, and the same on all ranks.
-  std::string restore_out();
-  std::string begin();
-  std::string commit();
-  std::string try_checkpoint(const Executor::Poll& poll);
-  std::string insist_on_checkpoint(const Executor::Poll& poll);
-  std::string try_last_resorts(const std::string& failure, const SaveAttempt& attempt);
-  std::string try_model(ShardCollector& collector, bool saves_end, const Executor::Poll& poll);
-  std::string write_weights(ShardCollector& collector, bool saves_end, const Executor::Poll& poll);
-
   void pause(const Executor::Poll& poll);
-  void save_model(ShardCollector& collector, bool saves_end, const Executor::Poll& poll);
-  void publish_model();
-  void complete_output(bool saves_end, const Executor::Poll& poll);
-  /// What `rescue` says of a checkpoint that ended with `failure`.
-  std::string describe_rescue(const std::string& failure) const;
 
   const TrainOptions& options_;
   Resumption& resumption_;
   const RunFiles& files_;
   RankTrainer& trainer_;
-  Backend& backend_;
   Communicator& job_;
   Observer& observer_;
 
-  Manifest common_;
-  Companions companions_;
-  OutputSite site_;
+  SaveAttempts attempts_;
+  OutputSite& site_ = attempts_.site();
+  SavePacing& pacing_ = attempts_.pacing();
+  CheckpointSaver& saver_ = attempts_.saver();
   std::optional<RunLogs> logs_;  ///< On the first rank.
-  SavePacing pacing_;
-  CheckpointSaver saver_;
   bool is_due_ = false;
   std::string failure_;  ///< Of the checkpoint that was due.
-  /// Since the warning that checkpoints fail for good. No more of them are waited for then.
-  std::optional<Stopwatch> given_up_;
-  bool has_written_weights_ = false;
   RunEnd end_;
 };
 
