@@ -11,7 +11,7 @@ using Stopping = ResumedRuns;
 struct Mishap : std::exception {};
 
 /// Does something to the run after its third step.
-struct Meddler : Listener {
+struct Interferer : Listener {
   std::function<void()> after_third_step;
 
   void stepped(const StepMetrics& metrics) override {
@@ -50,7 +50,7 @@ TEST_F(Stopping, AStepThatDragsOnIsGivenUpOnAllRanks) {
 
 TEST_F(Stopping, ATraceThatCannotBeWrittenEndsAlone) {
   options.trace = path() / "trace.json";
-  Meddler meddler;
+  Interferer meddler;
   meddler.after_third_step = [&] {
     const File full = File::create("/dev/full");
     for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
@@ -65,7 +65,7 @@ TEST_F(Stopping, ATraceThatCannotBeWrittenEndsAlone) {
 }
 
 TEST_F(Stopping, AnObserversExceptionComesAfterACheckpoint) {
-  Meddler meddler;
+  Interferer meddler;
   meddler.after_third_step = [] { throw Mishap(); };
   EXPECT_THROW(train(options, *make_single_process(), meddler), Mishap);
   EXPECT_EQ(checkpoints().steps(), Steps{3});
@@ -76,7 +76,7 @@ TEST_F(Stopping, AnObserversExceptionComesAfterACheckpoint) {
 
 TEST_F(Stopping, OneRanksExceptionIsAnErrorOnAll) {
   run_thread_job(2, [&](Communicator& job) {
-    Meddler meddler;
+    Interferer meddler;
     meddler.after_third_step = [&] {
       if (job.rank() == 1) throw RunError("a mishap");
     };
@@ -99,7 +99,7 @@ TEST_F(Stopping, DataThatIsOverwrittenEndsTheRunAtACheckpoint) {
   const std::filesystem::path expected = undisturbed();
   for (const std::string& content : {std::string(), content_of(path() / "other"), as_long}) {
     remove_all(options.out);
-    Meddler meddler;
+    Interferer meddler;
     meddler.after_third_step = [&] { std::ofstream(options.tokens) << content; };
     EXPECT_TRUE(fails_with<RunError>("was overwritten while it was in use",
                                      [&] { train(options, *make_single_process(), meddler); }));
@@ -111,7 +111,7 @@ TEST_F(Stopping, DataThatIsOverwrittenEndsTheRunAtACheckpoint) {
 
 TEST_F(Stopping, DataThatIsRemovedOrReplacedIsStillRead) {
   const std::filesystem::path expected = undisturbed();
-  Meddler meddler;
+  Interferer meddler;
   meddler.after_third_step = [&] {
     remove(options.tokens);
     write_records(options.tokens, [](int32_t record) { return record != 4; });
