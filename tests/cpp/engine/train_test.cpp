@@ -90,7 +90,7 @@ TEST_F(Train, TheTraceIsJsonWithEveryPhase) {
   }
 }
 
-TEST_F(Train, AnInterruptedRunLeavesOnlyItsPlanAndMetrics) {
+TEST_F(Train, AnInterruptedRunLeavesOnlyItsPlanMetricsAndCheckpoint) {
   options_.steps = 100000;
   struct : Recorder {
     void progress(std::string_view /*phase*/, double /*fraction*/) override {
@@ -99,11 +99,11 @@ TEST_F(Train, AnInterruptedRunLeavesOnlyItsPlanAndMetrics) {
   } interrupter;
   EXPECT_TRUE(fails_with<RunError>(
       "interrupted", [&] { train(options_, *make_simulated_device(), *job_, interrupter); }));
+  std::set<std::string> names;
   for (const auto& entry : std::filesystem::directory_iterator(options_.out)) {
-    EXPECT_TRUE(entry.path().filename() == "metrics.jsonl" ||
-                entry.path().filename() == "plan.json")
-        << entry.path();
+    names.insert(entry.path().filename());
   }
+  EXPECT_EQ(names, (std::set<std::string>{"checkpoints", "metrics.jsonl", "plan.json"}));
 }
 
 TEST_F(Train, AFailedRunLeavesTheOldModelItsMetrics) {
