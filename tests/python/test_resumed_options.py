@@ -38,7 +38,7 @@ WITH_LORA = """
     --lora 3 --lora-alpha 1.5 --lora-targets q_proj,down_proj --steps 4 --seq-len 24 --no-shuffle
     --chat-template turns.jinja --template-arg greeting={"z":1,"a":2} --train-on all
     --drop reasoning --skip-broken --allow-truncation --save-every 1 --eval-data held-out.jsonl
-    --eval-every 3 --ranks 2
+    --eval-every 3 --ranks 2 --storage-timeout 5m
 """
 
 
