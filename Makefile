@@ -20,7 +20,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Containers often set this. uv compiles nothing, so every process would compile all it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: build demo test wheel bench lint format clean
+.PHONY: build demo test test-clusters wheel bench lint format clean
 .PHONY: packages-build packages-test packages-bench packages-lint
 .NOTPARALLEL:
 
@@ -48,6 +48,10 @@ ifneq ($(shell grep -m1 -o avx512f /proc/cpuinfo),)
 	TIERCEL_MAX_ISA=avx2 $(CTEST) --tests-regex 'backend|optim|engine'
 	TIERCEL_MAX_ISA=avx2 $(PYTEST) -m numeric
 endif
+
+# Needs root, and installs Slurm and two more MPIs. `make test` covers the default MPI.
+test-clusters: build $(VENV)/has-test
+	scripts/test-clusters
 
 # WHEEL holds arguments of `pip wheel`: make wheel WHEEL=". -C cmake.define.TIERCEL_CUDA=OFF"
 wheel: $(VENV)/has-wheel packages-build

@@ -22,7 +22,9 @@ ECHO_WAIT_SECONDS = 2
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit code."""
     with guarded_streams():
-        return _run(_parse(arguments))
+        code = _run(_parse(arguments))
+    _engine.limit_wait_at_exit()
+    return code
 
 
 def _run(given: dict[str, Any]) -> int:

@@ -7,11 +7,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
 import jobs
 import tiny
 from measured import train_arguments
 
 FOR_EVER = 10**6
+beside_slurm = pytest.mark.skipif(
+    "TIERCEL_TEST_SLURM" not in os.environ, reason="`make test-clusters` runs it"
+)
+"""For tests that need Slurm, or that sleep for too long to be in `make test`."""
 
 
 @dataclass

@@ -7,12 +7,13 @@ import os
 import re
 import signal
 import sys
+import time
 from contextlib import suppress
 
 import pytest
 
 import jobs
-from small_run import FOR_EVER, cpus_by_thread
+from small_run import FOR_EVER, beside_slurm, cpus_by_thread
 from tiercel import _engine
 
 IS_OPEN_MPI = "hydra" not in _engine.mpi_launcher().name
@@ -89,6 +90,45 @@ def test_sigterm_to_every_process_saves(small_run):
     assert small_run.saved_steps() == [small_run.steps_taken()]
 
 
+def test_mpirun_passes_on_sigusr1_and_the_ranks_save(small_run):
+    with small_run.training(jobs.launcher(2) + small_run.command(steps=FOR_EVER)) as (process, _):
+        process.send_signal(signal.SIGUSR1)
+        stderr = process.communicate(timeout=jobs.PATIENCE_SECONDS)[1]
+    assert "with --resume" in stderr
+    assert small_run.saved_steps() == [small_run.steps_taken()]
+
+
+def test_ranks_save_when_the_programs_own_handler_raises(small_run):
+    script = """if True:
+        import signal, sys
+        from tiercel import cli
+        signal.signal(signal.SIGALRM, lambda *_: sys.exit(7))
+        cli.main(sys.argv[1:])
+    """
+    command = [sys.executable, "-c", script, *small_run.arguments(steps=FOR_EVER, ranks=2)]
+    with small_run.training(command) as (process, _):
+        next(line for line in process.stderr if line.startswith("step"))
+        process.send_signal(signal.SIGALRM)
+        assert process.wait(jobs.PATIENCE_SECONDS) == 7
+    assert small_run.saved_steps() == [small_run.steps_taken()]
+
+
+@beside_slurm
+def test_a_suspended_parent_pauses_the_ranks_past_their_time_limit(small_run):
+    command = small_run.command(steps=FOR_EVER, ranks=2, save_every=1)  # So rank 0 says much.
+    with small_run.training(command, TIERCEL_COLLECTIVE_TIMEOUT="3") as (process, _):
+        process.send_signal(signal.SIGSTOP)
+        steps = 0
+        while steps != (steps := small_run.steps_taken()):
+            time.sleep(1)
+        time.sleep(3)
+        process.send_signal(signal.SIGCONT)
+        process.send_signal(signal.SIGXCPU)
+        stderr = process.communicate(timeout=jobs.PATIENCE_SECONDS)[1]
+    assert process.returncode == 128 + signal.SIGXCPU, stderr
+    assert small_run.saved_steps()[-1] == small_run.steps_taken()
+
+
 def test_a_dropped_connection_saves(small_run):
     """The terminal goes away, and the kernel sends SIGHUP."""
     terminal, device = os.openpty()
@@ -156,7 +196,21 @@ def test_the_wait_to_exit_has_a_limit(small_run):
     assert (small_run.out / "model.safetensors").exists()
 
 
-def test_a_rank_that_is_stuck_is_named_with_its_stage(small_run, tmp_path):
+@beside_slurm
+@pytest.mark.parametrize("stage", ["loading", "saving"])
+def test_a_rank_that_is_stuck_in_the_engine_is_named_with_its_stage(small_run, stage):
+    stuck = with_rank_1_doing(
+        "from tiercel import report; report.Reporter.progress = "
+        f"lambda self, phase, _: time.sleep(1000 if phase == {stage!r} else 0.11)"
+    )
+    command = jobs.launcher(2) + stuck + small_run.arguments(steps=1)
+    result = jobs.run(command, TIERCEL_COLLECTIVE_TIMEOUT="5")
+    assert result.returncode != 0
+    assert f"Rank 1 has made no progress while {stage}" in result.stderr
+
+
+@beside_slurm
+def test_a_rank_that_is_stuck_on_its_data_is_named_with_its_stage(small_run, tmp_path):
     small_run.data = tmp_path / "pipe-without-a-writer.jsonl"
     os.mkfifo(small_run.data)
     result = jobs.run(jobs.launcher(2) + small_run.command(), TIERCEL_COLLECTIVE_TIMEOUT="3")

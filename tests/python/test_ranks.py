@@ -113,6 +113,7 @@ def test_a_process_in_a_batch_script_runs_alone(command):
     ("variables", "words"),
     [
         ({"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "0"}, "srun started 4 tasks without MPI"),
+        ({"SLURM_STEP_NUM_TASKS": "4", "SLURM_PTY_PORT": "4242"}, "srun started 4 tasks without"),
         ({"OMPI_COMM_WORLD_SIZE": "4", "OMPI_COMM_WORLD_RANK": "0"}, "4 tasks, but MPI counts 1"),
     ],
 )

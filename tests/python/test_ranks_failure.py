@@ -52,13 +52,13 @@ def case(tmp_path_factory):
 @pytest.fixture
 def running(case, tmp_path):
     @contextmanager
-    def start(ranks=3, by_launcher=False, **environment):
+    def start(ranks=3, by_launcher=False, flags=(), **environment):
         options = OPTIONS | {
             "steps": 10**6,
             "out": tmp_path / "out",
             "offload": tmp_path / "scratch",
         }
-        command = jobs.TIERCEL + train_arguments(case.model, case.data, **options)
+        command = jobs.TIERCEL + train_arguments(case.model, case.data, **options) + [*flags]
         command = jobs.launcher(ranks) + command if by_launcher else [*command, "--ranks", ranks]
         with jobs.started(command, TIERCEL_ARENA="smallest", **environment) as process:
             metrics = tmp_path / "out" / "metrics.jsonl"
@@ -100,7 +100,8 @@ def test_a_killed_rank_stops_the_others_under_a_launcher(running):
 
 @pytest.mark.parametrize("by_launcher", [False, True])
 def test_a_rank_that_fails_is_named_once(running, by_launcher):
-    with running(by_launcher=by_launcher) as job:
+    """Without checkpoints, a signal ends its rank at once."""
+    with running(by_launcher=by_launcher, flags=["--save-every", 0]) as job:
         os.kill(job.ranks[2], signal.SIGHUP)
         code, lines = job.ending()
     assert code != 0
@@ -127,12 +128,15 @@ def test_ctrl_c_stops_all(running):
     assert sorted(job.outputs()) == ["checkpoints", "metrics.jsonl"]
 
 
-def test_ranks_clean_up_after_a_killed_parent(running):
+def test_ranks_save_and_clean_up_after_a_killed_parent(running):
     with running() as job:
         job.process.kill()
         job.ending()
     assert job.scratch() == []
-    assert job.outputs() == ["metrics.jsonl"]
+    assert sorted(job.outputs()) == ["checkpoints", "metrics.jsonl"]
+    steps = (job.folder / "out" / "metrics.jsonl").read_text().count("\n")
+    (checkpoint,) = (job.folder / "out" / "checkpoints").iterdir()
+    assert int(checkpoint.name.removeprefix("step-")) == steps
 
 
 def test_a_killed_mpirun_stops_the_ranks(running):

@@ -1,6 +1,7 @@
 """Jobs under a real Slurm. They skip unless scripts/with-slurm runs them."""
 
 import os
+import re
 import shlex
 import subprocess
 import time
@@ -9,10 +10,10 @@ from pathlib import Path
 import pytest
 
 import jobs
-from small_run import FOR_EVER
+from small_run import FOR_EVER, beside_slurm
 from tiercel import _engine
 
-pytestmark = pytest.mark.skipif("TIERCEL_TEST_SLURM" not in os.environ, reason="needs with-slurm")
+pytestmark = beside_slurm
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 PROTOCOL = "pmi2" if "hydra" in _engine.mpi_launcher().name else "pmix"
@@ -23,6 +24,8 @@ SRUN = ["srun", f"--mpi={PROTOCOL}"]
 def _cluster(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", str(Path(jobs.TIERCEL[0]).parent), prepend=os.pathsep)
+    monkeypatch.setenv("SHELL", "/bin/bash")
+    monkeypatch.setenv("HOME", str(tmp_path))  # Without the user's .bashrc.
     # The two nodes are one machine, which must not confuse their shared memory.
     settings = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,tcp", "UCX_TLS": "self,tcp"}
     for name, value in (settings | {"PMIX_MCA_gds": "hash"}).items():
@@ -66,6 +69,16 @@ def test_srun_in_an_allocation_gives_one_job(small_run):
     assert_one_job_of_two(result.stdout + result.stderr, small_run)
 
 
+def test_mpirun_in_a_batch_script_gives_one_job(small_run, monkeypatch):
+    """It starts a daemon on each node through srun, whose variables reach the ranks."""
+    monkeypatch.setenv("OMPI_ALLOW_RUN_AS_ROOT", "1")
+    monkeypatch.setenv("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")
+    command = [str(_engine.mpi_launcher()), "-n", "2", *small_run.command()]
+    job = submit("--nodes=2", "--ntasks-per-node=1", "--wrap", shlex.join(command))
+    jobs.wait_until(lambda: has_ended(job))
+    assert_one_job_of_two(log(), small_run)
+
+
 def test_srun_without_mpi_is_refused(small_run):
     result = jobs.run(["srun", "--ntasks=2", *small_run.command()])
     assert result.returncode == 2
@@ -73,7 +86,12 @@ def test_srun_without_mpi_is_refused(small_run):
     assert not small_run.out.exists()
 
 
-def test_an_interactive_shell_runs_commands_alone_and_srun_as_one_job(small_run):
+@pytest.mark.parametrize(
+    "shell",
+    [["salloc", "--ntasks=2"], [*SRUN, "--ntasks=2", "--pty", "bash", "--norc"]],
+    ids=["salloc", "srun"],
+)
+def test_an_interactive_shell_runs_commands_alone_and_srun_as_one_job(small_run, shell):
     def line(*start, **options):
         return shlex.join([*start, *small_run.command(**options)])
 
@@ -84,8 +102,9 @@ def test_an_interactive_shell_runs_commands_alone_and_srun_as_one_job(small_run)
         shlex.join(["sbatch", "--wait", "--output=batch.log", "--wrap", line(out="batch")]),
     ]
     Path("typed").write_text("".join(f"{command} </dev/null\n" for command in typed))
-    on_a_terminal([*SRUN, "--ntasks=2", "--pty", "bash", "--norc"], "source typed; exit\n")
+    shown = on_a_terminal(shell, "echo port $SLURM_PTY_PORT; source typed; exit\n")
 
+    assert re.search(r"port \d+", shown), shown
     assert_one_job_of_two(Path("job.log").read_text(), small_run)
     for name, has_ranks in {"alone": False, "local": True, "batch": False}.items():
         output = Path(f"{name}.log").read_text()

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import jobs
-from small_run import FOR_EVER
+from small_run import FOR_EVER, beside_slurm
 
 FLOCK_CALLS = {"x86_64": 73, "aarch64": 32}
 # A seccomp filter makes flock fail with ENOSYS, as it does on Lustre without the flock option.
@@ -22,17 +22,26 @@ os.execv(sys.argv[2], sys.argv[2:])
 """
 
 
+def starter(has_flock):
+    without_flock = [sys.executable, "-c", WITHOUT_FLOCK, FLOCK_CALLS[platform.machine()]]
+    return [] if has_flock else without_flock
+
+
 @pytest.mark.parametrize("has_flock", [True, False])
-def test_a_second_task_is_refused_until_the_first_is_dead(small_run, has_flock):
-    start = (
-        [] if has_flock else [sys.executable, "-c", WITHOUT_FLOCK, FLOCK_CALLS[platform.machine()]]
-    )
+def test_a_second_task_is_refused(small_run, has_flock):
+    start = starter(has_flock)
     with small_run.training(start + small_run.command(steps=FOR_EVER, threads=1)) as (first, _):
         second = jobs.run(start + small_run.command(overwrite=True))
         assert second.returncode == 2 and "another run is writing" in second.stderr
         assert first.poll() is None
+
+
+@pytest.mark.parametrize("has_flock", [True, pytest.param(False, marks=beside_slurm)])
+def test_a_killed_runs_lock_keeps_nobody_out(small_run, has_flock):
+    start = starter(has_flock)
+    with small_run.training(start + small_run.command(steps=FOR_EVER, threads=1)) as (first, _):
         first.kill()
         first.wait()
     assert (small_run.out / ".tiercel-lock").exists()
-    third = jobs.run(start + small_run.command(overwrite=True))
-    assert third.returncode == 0, third.stderr
+    second = jobs.run(start + small_run.command(overwrite=True))
+    assert second.returncode == 0, second.stderr

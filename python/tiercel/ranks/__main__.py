@@ -1,6 +1,7 @@
 """A rank that `--ranks` started. It gets its work from the parent, and prints nothing itself."""
 
 import os
+import select
 import signal
 import sys
 import threading
@@ -17,6 +18,7 @@ from tiercel.ranks.job import RankReporter, is_echo, joined, run_as_rank
 from tiercel.stopping import StopSignals, handling_signals
 
 LAST_RESORT_SECONDS = 20
+LOOK_SECONDS = 0.1
 
 
 class ParentsDisplay(Display):
@@ -36,6 +38,9 @@ class ParentsDisplay(Display):
         self, message: link.Shown | link.Joined | link.Started | link.Finished | link.Failed
     ) -> None:
         with suppress(OSError):
+            # A parent that is suspended, or whose output is held up, pauses the job and no more.
+            while not select.select([], [self._parent], [], LOOK_SECONDS)[1]:
+                _engine.note_progress()
             self._parent.send(message)
 
 
@@ -50,12 +55,16 @@ class LocalReporter(RankReporter):
             self._parent.tell(link.Started())
 
 
-def obey(parent: Connection, stops: StopSignals, dismissed: threading.Event) -> None:
-    """Passes on the parent's request to save. Any other message, or its death, ends the process."""
-    with suppress(OSError, EOFError):
+def obey(parent: Connection, stops: StopSignals, orphaned: threading.Event) -> None:
+    """Saves and stops when the parent asks for that or dies. Any other message ends the process."""
+    try:
         while isinstance(message := parent.recv(), link.SaveAndStop):
             stops.received = stops.received or message.signal
-    dismissed.set()
+    except (OSError, EOFError):
+        orphaned.set()
+        if stops.is_training and stops.wants_checkpoint:
+            stops.received = stops.received or signal.SIGHUP
+            return
     stops.wants_checkpoint = False
     os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(LAST_RESORT_SECONDS)
@@ -63,19 +72,19 @@ def obey(parent: Connection, stops: StopSignals, dismissed: threading.Event) -> 
 
 
 def train(parent: Connection, values: dict[str, object]) -> link.Finished | link.Failed:
-    dismissed = threading.Event()
+    orphaned = threading.Event()
     try:
         with handling_signals() as stops:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, link.SHIELDED_SIGNALS)
             stops.wants_checkpoint = values.get("save_every") != 0
-            threading.Thread(target=obey, args=[parent, stops, dismissed], daemon=True).start()
+            threading.Thread(target=obey, args=[parent, stops, orphaned], daemon=True).start()
             with joined() as job:
                 ParentsDisplay(parent).tell(link.Joined())
                 reporter = LocalReporter(parent, job, stops)
                 try:
                     run_as_rank(job, values, reporter)
                 finally:
-                    if dismissed.is_set():  # The parent may not have lived to remove them.
+                    if orphaned.is_set():  # The parent did not live to remove them.
                         for file in values.keys() & {"tokens", "eval_tokens"}:
                             scratch.remove_if_scratch(Path(str(values[file])))
     except BaseException as error:
@@ -91,7 +100,9 @@ def main(address: str) -> int:
     if peer is None or launch is None:
         return EXIT_FAILURE
     peer.connection.send((launch.task, os.getppid()))
-    outcome = train(peer.connection, peer.connection.recv())
+    if (values := peer.connection.recv()) is None:
+        return EXIT_FAILURE  # So that mpirun ends a rank that never called in.
+    outcome = train(peer.connection, values)
     for number in link.SHIELDED_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     ParentsDisplay(peer.connection).tell(outcome)

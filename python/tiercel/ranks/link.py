@@ -4,6 +4,7 @@ It carries what mpirun would garble or lose: the options, the progress bar and t
 Its end tells either side at once that the other is gone, however that happened.
 """
 
+import math
 import os
 import signal
 import socket
@@ -75,8 +76,13 @@ def listen(name: str, backlog: int) -> socket.socket:
     return listener
 
 
-def accept(listener: socket.socket) -> Peer | None:
-    return _own_users(listener.accept()[0])
+def accept(listener: socket.socket, seconds: float) -> Peer | None:
+    """A message that stands still halfway for `seconds` ends in BlockingIOError."""
+    end = listener.accept()[0]
+    limit = struct.pack("ll", math.ceil(min(seconds, 2**31)), 0)
+    for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+        end.setsockopt(socket.SOL_SOCKET, option, limit)
+    return _own_users(end)
 
 
 def connect(name: str) -> Peer | None:

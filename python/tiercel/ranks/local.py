@@ -30,9 +30,15 @@ def run_on_local_ranks(ranks: int, values: dict[str, object], reporter: Reporter
     address = f"tiercel-{os.urandom(12).hex()}"
     with link.listen(address, ranks) as listener, tempfile.TemporaryFile() as log:
         command = [sys.executable, "-P", "-m", "tiercel.ranks", address]
-        team = _Team(mpirun.start(ranks, command, log))
+        team = _Team(_engine.peer_timeout_seconds(), mpirun.start(ranks, command, log))
         try:
             outcome = team.follow(reporter) if team.gather(listener, ranks, values) else None
+        except BaseException as error:
+            reporter.stops.insist()
+            if reporter.stops.is_training and reporter.stops.wants_checkpoint:
+                team.let_save()  # As one process does, when the program's own handler raises.
+                error.add_note("The ranks were asked to save first. Continue with resume=True.")
+            raise
         finally:
             listener.close()
             team.stop()
@@ -60,7 +66,8 @@ class _Patience:
 
 
 class _Team:
-    def __init__(self, launcher: subprocess.Popen[bytes]) -> None:
+    def __init__(self, silence_seconds: float, launcher: subprocess.Popen[bytes]) -> None:
+        self._silence_seconds = silence_seconds
         self._launcher = launcher
         self._ranks: dict[int, link.Peer] = {}
         self._lost_rank: int | None = None
@@ -71,22 +78,35 @@ class _Team:
         """Gives the ranks their work once all have called in. Returns whether they did."""
         launchers = {self._launcher.pid}  # Some start their ranks through a daemon.
         # Python may be slow to load, but then it is so for all.
-        patience = _Patience(_engine.collective_timeout_seconds())
+        patience = _Patience(max(_engine.collective_timeout_seconds(), self._silence_seconds))
         with suppress(EOFError, ConnectionError):
             while len(self._ranks) < ranks and self._launcher.poll() is None:
-                if wait([listener], POLL_SECONDS) and (peer := link.accept(listener)):
-                    rank, parent = peer.connection.recv()
-                    self._ranks[rank] = peer
+                if parent := self._admit(listener):
                     launchers.add(parent)
-                    patience = _Patience(_engine.peer_timeout_seconds())
+                    patience = _Patience(self._silence_seconds)
                 elif patience.has_run_out():
-                    raise self._missed_start(min(set(range(ranks)) - self._ranks.keys()), patience)
+                    missing = min(set(range(ranks)) - self._ranks.keys())
+                    raise self._missed_start(missing, patience.seconds)
             if len(self._ranks) == ranks:
                 held = sum(map(resident_bytes_of, launchers)) + _engine.resident_bytes()
-                for peer in self._ranks.values():
-                    peer.connection.send(values | {"outside_bytes": held + GROWTH_BYTES})
+                for rank, peer in self._ranks.items():
+                    try:
+                        peer.connection.send(values | {"outside_bytes": held + GROWTH_BYTES})
+                    except BlockingIOError:
+                        raise self._missed_start(rank, self._silence_seconds) from None
                 return True
         return False
+
+    def _admit(self, listener: socket) -> int | None:
+        """If a rank calls in, returns the process that started it."""
+        if wait([listener], POLL_SECONDS) and (
+            peer := link.accept(listener, self._silence_seconds)
+        ):
+            with suppress(BlockingIOError):
+                rank, parent = peer.connection.recv()
+                self._ranks[rank] = peer
+                return int(parent)
+        return None
 
     def follow(self, reporter: Reporter) -> link.Finished | link.Failed | None:
         """Returns the job's outcome, or None if a process died without giving one."""
@@ -120,25 +140,25 @@ class _Team:
                 elif running.pop(connection) == 0 or outcome is None:
                     outcome = message
                     if isinstance(outcome, link.Finished):  # So all ranks have done their work.
-                        stragglers = _Patience(_engine.peer_timeout_seconds())
+                        stragglers = _Patience(self._silence_seconds)
         return outcome
 
     def _watch_start(self) -> None:
         """Inside MPI_Init the ranks cannot tell which of them is missing."""
         self._suspended = {
-            rank: self._suspended.get(rank) or _Patience(_engine.peer_timeout_seconds())
+            rank: self._suspended.get(rank) or _Patience(self._silence_seconds)
             for rank, peer in self._ranks.items()
             if _is_suspended(peer.process)
         }
         for rank, patience in self._suspended.items():
             if patience.has_run_out():
-                raise self._missed_start(rank, patience)
+                raise self._missed_start(rank, patience.seconds)
 
-    def _missed_start(self, rank: int, patience: _Patience) -> RunError:
+    def _missed_start(self, rank: int, seconds: float) -> RunError:
         variable = "TIERCEL_PEER_TIMEOUT" if self._ranks else "TIERCEL_COLLECTIVE_TIMEOUT"
         return RunError(
-            f"rank {rank} has given no sign of life for {patience.seconds:g} s while starting. It "
-            f"is suspended, or very slow to load. {variable} sets how many seconds to wait."
+            f"rank {rank} has given no sign of life for {seconds:g} s while starting. It is "
+            f"suspended, or very slow to load. {variable} sets how many seconds to wait."
         )
 
     def _ask_to_stop(self, number: int) -> None:
@@ -148,6 +168,14 @@ class _Team:
             for peer in self._ranks.values():
                 with suppress(OSError):
                     peer.connection.send(link.SaveAndStop(number))
+
+    def let_save(self) -> None:
+        """Waits for the first rank to leave, which none does before all have saved."""
+        self._ask_to_stop(signal.SIGTERM)
+        connections = [peer.connection for peer in self._ranks.values()]
+        while ready := wait(connections):
+            if not all(_discard_message(each) for each in connections if each in ready):
+                return
 
     def stop(self) -> None:
         """Tells the ranks that still run to clean up and exit, and kills those that do not."""
