@@ -200,8 +200,9 @@ def test_the_wait_to_exit_has_a_limit(small_run):
 @pytest.mark.parametrize("stage", ["loading", "saving"])
 def test_a_rank_that_is_stuck_in_the_engine_is_named_with_its_stage(small_run, stage):
     stuck = with_rank_1_doing(
-        "from tiercel import report; report.Reporter.progress = "
-        f"lambda self, phase, _: time.sleep(1000 if phase == {stage!r} else 0.11)"
+        "from tiercel.report import Reporter; "
+        "Reporter.stepped = lambda *_: time.sleep(0.2); "  # So a report is due as saving begins.
+        f"Reporter.progress = lambda self, phase, _: phase == {stage!r} and time.sleep(1000)"
     )
     command = jobs.launcher(2) + stuck + small_run.arguments(steps=1)
     result = jobs.run(command, TIERCEL_COLLECTIVE_TIMEOUT="5")

@@ -5,6 +5,7 @@
 #include <map>
 #include <string_view>
 
+#include "tiercel/core/activity.h"
 #include "tiercel/core/interruption.h"
 #include "tiercel/core/pages.h"
 #include "tiercel/core/stopwatch.h"
@@ -51,6 +52,7 @@ class Workbench {
 
   double seconds(const Operation& operation) {
     check_interruption();
+    note_progress();
     const std::vector<Tensor> tensors = lay_out(operation);
     wait();
     const int repeats = device_ != nullptr ? kDeviceRepeats : 1;

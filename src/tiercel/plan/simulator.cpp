@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "tiercel/core/activity.h"
 #include "tiercel/core/interruption.h"
 
 namespace tiercel {
@@ -155,6 +156,7 @@ double Simulation::storage_seconds() const {
 
 Simulation simulate(const Schedule& schedule, const Machine& machine) {
   check_interruption();
+  note_progress();
   return Player(schedule, machine).play();
 }
 
