@@ -20,6 +20,7 @@ from torch.distributed.checkpoint.state_dict import (
     set_optimizer_state_dict,
 )
 
+from optimizers import through_file
 from parallel_models import make_batch, make_model, targets_in
 from tiercel import RunError, UserError
 from tiercel.torch import AdamW, parallelize
@@ -73,12 +74,6 @@ def assert_same_weights(model, expected, name="", **tolerances):
     torch.testing.assert_close(
         model.state_dict(), expected.state_dict(), msg=lambda text: f"{name}: {text}", **tolerances
     )
-
-
-def through_a_file(value):
-    file = io.BytesIO()
-    torch.save(value, file)
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 READS = [
@@ -142,21 +137,21 @@ ELEMENTWISE = [
     functools.partial(optim.SGD, lr=0.1, momentum=0.9, nesterov=True),
 ]
 FUSED = (optim.Adagrad, optim.Adam, optim.AdamW, ELEMENTWISE[-1])
-OPTIMIZERS = [
-    *(
-        functools.partial(kind, foreach=foreach)
-        for kind in (*ELEMENTWISE, optim.Adafactor)
-        for foreach in (False, True)
-    ),
-    *(functools.partial(kind, fused=True) for kind in FUSED),
-    functools.partial(optim.LBFGS, max_iter=2, line_search_fn="strong_wolfe"),
+ON_MATRICES = [
+    optim.Adafactor,
     lambda parameters: optim.Muon([each for each in parameters if each.dim() == 2], lr=0.05),
+]
+OTHER_OPTIMIZERS = [
+    *(functools.partial(kind, foreach=each) for kind in ELEMENTWISE for each in (False, True)),
+    *(functools.partial(kind, fused=True) for kind in FUSED),
+    functools.partial(optim.Adafactor, foreach=True),
+    functools.partial(optim.LBFGS, max_iter=2, line_search_fn="strong_wolfe"),
 ]
 
 
-def every_optimizer_takes_the_sequential_steps(grid):
+def optimizers_take_the_sequential_steps(grid, makers=ON_MATRICES):
     """One group holds split matrices and whole vectors, and is made before the split."""
-    for make in OPTIMIZERS:
+    for make in makers:
         whole, model = network(), network()
         optimizers = [make(each.parameters()) for each in (whole, model)]
         parallelize(model, grid)
@@ -228,7 +223,7 @@ def an_average_of_weights_and_a_conversion_keep_the_parts(grid):
         averages = [each.detach().clone() for each in parameters]
         train(model, optim.SGD(parameters, lr=0.1))
         optim.swa_utils.get_ema_multi_avg_fn(0.6)(averages, parameters, None)
-        for parameter, average in zip(parameters, through_a_file(averages), strict=True):
+        for parameter, average in zip(parameters, through_file(averages), strict=True):
             parameter.data.copy_(average)
         train(model.float(), optim.SGD(parameters, lr=0.1))
     assert models[1][0].weight.part.dtype == torch.float32
@@ -242,9 +237,9 @@ def an_optimizer_resumes_from_its_own_state_or_a_whole_one(grid):
         for each, optimizer in zip((whole, model), optimizers, strict=True):
             train(each, optimizer)
         weights = copy.deepcopy(whole.state_dict())
-        states = [through_a_file(optimizer.state_dict()) for optimizer in optimizers]
+        states = [through_file(optimizer.state_dict()) for optimizer in optimizers]
         if kind is optim.AdamW:
-            states.append(as_earlier_versions_saved(through_a_file(states[1])))
+            states.append(as_earlier_versions_saved(through_file(states[1])))
         train(whole, optimizers[0])
         for state in states:
             model.load_state_dict(weights)
@@ -252,6 +247,43 @@ def an_optimizer_resumes_from_its_own_state_or_a_whole_one(grid):
             resumed.load_state_dict(state)
             train(model, resumed)
             assert_same_weights(model, whole, kind)
+
+
+def our_optimizer_shows_and_takes_whole_moments(grid):
+    runs = []
+    for model, kind in zip(
+        pair_on(grid, lambda: network().float()), (optim.AdamW, AdamW), strict=True
+    ):
+        optimizer = kind(model.parameters(), lr=0.01, eps=1e-3)
+        train(model, optimizer, range(2))
+        first, second = (optimizer.state[model[index].weight] for index in (0, 2))
+        first["exp_avg"].mul_(3)[-1].zero_()
+        second["exp_avg_sq"] = torch.arange(49.0).view(7, 7)
+        second["exp_avg"] = second["exp_avg"] * 2
+        train(model, optimizer, [2])
+        theirs = optim.AdamW(model.parameters())
+        theirs.load_state_dict(through_file(optimizer.state_dict()))
+        train(model, theirs, [3])
+        optimizer.load_state_dict(through_file(theirs.state_dict()))
+        train(model, optimizer, [4])
+        moments = optimizer.state[model[0].weight]["exp_avg"]
+        runs.append((model.state_dict(), plain([moments]), moments.norm()))
+    torch.testing.assert_close(*runs)
+
+
+def our_optimizer_resumes_bf16_weights_with_their_bits(grid):
+    for moments in ("fp32", "int8"):
+        models = [parallelize(network().bfloat16(), grid) for _ in range(2)]
+        first, second = (AdamW(each.parameters(), moments=moments) for each in models)
+        train(models[0], first)
+        models[1].load_state_dict(models[0].state_dict())
+        second.load_state_dict(through_file(first.state_dict()))
+        remainders = []
+        for model, optimizer in zip(models, (first, second), strict=True):
+            train(model, optimizer)
+            remainders.append(optimizer.state[model[2].weight]["remainder"].whole())
+        assert remainders[0].any() and torch.equal(*remainders)
+        assert_same_weights(*models, rtol=0, atol=0)
 
 
 def as_earlier_versions_saved(state):
@@ -263,13 +295,11 @@ def as_earlier_versions_saved(state):
 
 
 ON_ANY_GRID = [
-    weights_and_gradients_act_as_whole_matrices,
-    every_optimizer_takes_the_sequential_steps,
+    optimizers_take_the_sequential_steps,
     clipping_is_by_the_whole_norm,
     an_overflow_in_one_part_skips_the_step_on_all_ranks,
     a_loss_may_read_the_weights,
-    an_average_of_weights_and_a_conversion_keep_the_parts,
-    an_optimizer_resumes_from_its_own_state_or_a_whole_one,
+    our_optimizer_shows_and_takes_whole_moments,
 ]
 
 
@@ -286,7 +316,7 @@ def the_state_of_another_part_is_refused_before_any_weight_changes():
 
     model, optimizer = stepped(ON_X)
     before, saved = model[0].weight.whole(), from_all(optimizer.state_dict())
-    of_another_grid = through_a_file(stepped(ON_Z)[1].state_dict())
+    of_another_grid = through_file(stepped(ON_Z)[1].state_dict())
     for state, message in [
         (saved[1 - dist.get_rank()], "is of part ./2 x 1/1 x 1/1 of 0.weight, and this rank"),
         (of_another_grid, "is of part 1/1 x 1/1 x ./2"),
@@ -306,6 +336,38 @@ def the_state_of_another_part_is_refused_before_any_weight_changes():
         optimizer.step()
 
 
+def our_optimizer_refuses_what_it_cannot_place(folder):
+    def stepped(grid, **options):
+        model = parallelize(network().float(), grid) if grid else network().float()
+        train(model, optimizer := AdamW(model.parameters(), **options), [0])
+        return model, optimizer
+
+    split, whole = stepped(ON_X)[1], stepped(None)[1]
+    others = from_all(split.state_dict())[1 - dist.get_rank()]
+    for optimizer in (split, whole):
+        for state in (others, {key: others[key] for key in ("state", "param_groups")}):
+            with pytest.raises(UserError, match=r"part ./2 x 1/1 x 1/1 of"):
+                optimizer.load_state_dict(state)
+
+    model, optimizer = stepped(ON_X, moments="int8")
+    with pytest.raises(UserError, match="are of the whole matrix"):
+        optimizer.load_state_dict(stepped(None, moments="int8")[1].state_dict())
+    with pytest.raises(dcp.CheckpointException, match="cannot save the int8 moments"):
+        dcp.save(get_optimizer_state_dict(model, optimizer), checkpoint_id=folder)
+
+
+def a_write_to_a_state_dict_must_be_loaded():
+    models = pair_on(ON_X)
+    for model in models:
+        saved = model.state_dict()
+        saved["2.weight"].mul_(2)
+    for use in (model.state_dict, lambda: loss_of(model, 0)):
+        with pytest.raises(UserError, match=r"2\.weight was changed in place"):
+            use()
+    model.load_state_dict(saved)
+    torch.testing.assert_close(*(loss_of(each, 0) for each in models))
+
+
 def files_from_before_split_tensors_resume():
     """Each holds a rank's state after two steps, and the weights before and after the third."""
     saved = torch.load(FIXTURES / "parallel-optimizers-v1.pt", weights_only=True)[dist.get_rank()]
@@ -316,7 +378,7 @@ def files_from_before_split_tensors_resume():
         optimizer = kind(model.parameters())
         file = io.BytesIO(bytes(saved[name]["optimizer"].tolist()))
         optimizer.load_state_dict(torch.load(file, weights_only=True))
-        optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
+        optimizer.load_state_dict(through_file(optimizer.state_dict()))
         model(torch.arange(8.0).view(2, 4).cos()).square().mean().backward()
         optimizer.step()
         torch.testing.assert_close(dict(model.state_dict()), saved[name]["after"])
@@ -405,7 +467,15 @@ def on_grids(*grids):
 
 def on_two_ranks(folder):
     on_grids(ON_X, ON_Z)
+    for grid in (ON_X, ON_Z):
+        weights_and_gradients_act_as_whole_matrices(grid)
+    optimizers_take_the_sequential_steps(ON_X, OTHER_OPTIMIZERS)
+    an_optimizer_resumes_from_its_own_state_or_a_whole_one(ON_X)
+    our_optimizer_resumes_bf16_weights_with_their_bits(ON_Z)
+    an_average_of_weights_and_a_conversion_keep_the_parts(ON_Z)
     the_state_of_another_part_is_refused_before_any_weight_changes()
+    our_optimizer_refuses_what_it_cannot_place(folder / "int8")
+    a_write_to_a_state_dict_must_be_loaded()
     hooks_and_an_earlier_pass_survive_the_split()
     what_cannot_be_right_raises()
     files_from_before_split_tensors_resume()

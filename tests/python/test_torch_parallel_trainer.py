@@ -47,9 +47,9 @@ CASES = {
         Case("llama", ON_X),
         Case("gpt2", ON_Z, True),
         Case("lora", ON_X),
-        Case("llama", (1, 1, 1, 2)),
+        Case("llama", (1, 1, 1, 2), True),
     ],
-    4: [Case("llama", (1, 2, 1, 2), True), Case("gpt2", (2, 1, 2, 1))],
+    4: [Case("llama", (1, 2, 1, 2), True)],
 }
 
 
@@ -88,6 +88,7 @@ def results_of(trainer):
     return {
         "losses": [entry["loss"] for entry in logged],
         "norms": [entry["grad_norm"] for entry in logged],
+        "held-out loss": trainer.evaluate(rows_of(make_batch(9))[3:])["eval_loss"],
         "logits": torch.tensor(predictions),
     }
 

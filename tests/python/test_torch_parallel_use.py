@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -155,6 +156,8 @@ def gradients_of_inputs_leave_the_weights_alone(_folder):
     model = parallelize(copy.deepcopy(whole), ON_Z)
     found, expected = (torch.autograd.grad(each(x).sum(), x) for each in (model, whole))
     torch.testing.assert_close(found, expected)
+    with pytest.raises(UserError, match=r"gradient of weight reaches only `\.grad`"):
+        torch.autograd.grad(model(x).sum(), model.weight, allow_unused=True)
     assert model.weight.grad is None
 
 
@@ -332,6 +335,8 @@ def mistakes_raise_on_all_ranks(_folder):
     model.lm_head.weight = nn.Parameter(torch.ones(TOKENS, 15))
     with pytest.raises(UserError, match="has been replaced"):
         model(**make_batch(0))
+    with pytest.raises(UserError, match="prune and tie weights before"):
+        prune.identity(model.transformer.h[0].mlp.c_fc, "weight")
 
     experts = parallelize(nn.ModuleList([nn.Linear(2, 2), nn.Linear(2, 2)]), ON_Z)
     with pytest.raises(UserError, match="cuts a batch 2 ways, but this one has 1 rows"):

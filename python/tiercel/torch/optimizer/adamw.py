@@ -31,6 +31,7 @@ class AdamW(torch.optim.Optimizer):
     """
 
     state: dict[Any, dict[str, Any]]
+    places_own_state = True  # So `parallelize` need not check whose state it has loaded.
 
     def __init__(
         self,

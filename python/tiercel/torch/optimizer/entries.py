@@ -11,8 +11,9 @@ import torch
 
 from tiercel.torch.optimizer import checks, loading, tensors
 from tiercel.torch.optimizer.checks import OptimizerMisuse
-from tiercel.torch.optimizer.storage import FINGERPRINTS, Form, Storage
+from tiercel.torch.optimizer.storage import FINGERPRINTS, SCALES, Form, Storage
 from tiercel.torch.optimizer.stored_tensor import Part, StoredTensor
+from tiercel.torch.parallel.split_tensor import SplitTensor
 
 STATE_KEYS = frozenset(("step", *loading.PART_KEYS))
 
@@ -52,8 +53,7 @@ def show_stored(entry: dict[str, Any], parameter: torch.Tensor, storage: Storage
         elif not _is_stored(entry.get(key), parameter, key, storage):
             part = Part(storage, parameter, slot, key, slot.assignments[key])
             stored = StoredTensor.of(part, tensors.local(parameter).device)
-            is_sharded = tensors.is_sharded(parameter)
-            entry.update({key: tensors.sharded_like(parameter, stored) if is_sharded else stored})
+            entry.update({key: stored if key == SCALES else tensors.placed_like(parameter, stored)})
 
 
 def take_assigned(
@@ -89,6 +89,8 @@ def take_assigned(
 
 def _whole_part(value: object) -> Part | None:
     local = getattr(value, "_local_tensor", value)  # A DTensor's.
+    if isinstance(value, SplitTensor) and value.is_matrix:
+        local = value.part
     return local.part if isinstance(local, StoredTensor) and local.is_whole else None
 
 

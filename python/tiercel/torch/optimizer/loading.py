@@ -10,8 +10,9 @@ from tiercel import _engine
 from tiercel.torch.optimizer import checks, saving, tensors
 from tiercel.torch.optimizer.checks import OptimizerMisuse
 from tiercel.torch.optimizer.saving import FINGERPRINTS_KEY, OWN_KEY, StateDict
-from tiercel.torch.optimizer.storage import CODE_KEYS, FINGERPRINTS, Form, Slot, Storage
+from tiercel.torch.optimizer.storage import CODE_KEYS, FINGERPRINTS, SCALES, Form, Slot, Storage
 from tiercel.torch.optimizer.stored_tensor import StoredTensor
+from tiercel.torch.parallel.split_tensor import SplitTensor
 
 Groups = list[dict[str, Any]]
 
@@ -40,12 +41,18 @@ def take_moments(
     rest = {}
     slots: dict[torch.Tensor, Slot] = {}
     sources = []
+    saved_parts = dict(zip(numbers, own["parts"], strict=False))
     for number, (name, parameter) in zip(numbers, named, strict=True):
         if not (entry := saved["state"].get(number)) or parameter in slots:
             continue
         checks.check_dtype(parameter, name)
         form = Form.of(parameter, storage.moments, name)
-        sources.append(at_hand(parts_of(entry, parameter, form, name, fingerprints.get(number))))
+        hashes = fingerprints.get(number)
+        if saved_parts.get(number):
+            entry = _with_parts_labelled(entry, parameter)
+        elif isinstance(parameter, SplitTensor):
+            hashes = None  # They are of the whole matrix's blocks.
+        sources.append(at_hand(parts_of(entry, parameter, form, name, hashes)))
         _check_sums(entry, checksums.get(number, {}), name)
         slots[parameter] = Slot(len(slots), form)
         rest[number] = {key: value for key, value in entry.items() if key not in PART_KEYS}
@@ -60,6 +67,18 @@ def take_moments(
         engine.restore([slot.form.for_engine() for slot in in_order], read)
         storage.slots = slots
     return {"state": rest, "param_groups": saved_groups}
+
+
+def _with_parts_labelled(entry: Mapping[str, Any], parameter: SplitTensor) -> dict[str, Any]:
+    """Earlier versions saved plain parts, and said which they were only in our own entry."""
+    return {
+        key: parameter.like(value)
+        if key in PART_KEYS
+        and not isinstance(value, SplitTensor)
+        and getattr(value, "shape", None) == parameter.part.shape
+        else value
+        for key, value in entry.items()
+    }
 
 
 def _refuse_other_model(difference: str) -> NoReturn:
@@ -115,13 +134,16 @@ def _check_same_model(
         _refuse_other_model(f"its groups have {theirs} parameters, and this optimizer's {ours}")
     parts = saving.part_names([parameter for _, parameter in named])
     for (name, _), part, saved_part in zip(named, parts, own["parts"], strict=False):
-        if part and saved_part and part != saved_part:
+        if saved_part and part != saved_part:
+            held = f"part {part}" if part else "all of it"
             raise OptimizerMisuse(
-                f"this state is of part {saved_part} of {name}, and this rank holds part {part}. "
+                f"this state is of part {saved_part} of {name}, and this rank holds {held}. "
                 "Have each rank save and load its own file, on the same grid."
             )
     for (name, parameter), shape in zip(named, own["shapes"], strict=False):
-        if tuple(shape) != parameter.shape:
+        # Earlier versions saved the shape of the part.
+        is_of_part = isinstance(parameter, SplitTensor) and tuple(shape) == parameter.part.shape
+        if tuple(shape) != parameter.shape and not is_of_part:
             _refuse_other_model(f"{name} had the shape {shape}, not {tuple(parameter.shape)}")
 
 
@@ -174,28 +196,35 @@ def parts_of(
             # The weights were not bf16, or PyTorch's optimizer has trained them since.
             parts[key] = zeros
             continue
-        is_int8 = "scales" in form.parts()
-        if is_int8 and "scales" in entry and not CODE_KEYS.keys().isdisjoint(entry):
+        is_int8 = SCALES in form.parts()
+        if is_int8 and SCALES in entry and not CODE_KEYS.keys().isdisjoint(entry):
             raise OptimizerMisuse(
                 f"{name} has int8 moments, which are `exp_avg_codes`, `exp_avg_sq_codes` and "
                 '`scales`. To set `exp_avg` or `exp_avg_sq`, give `moments="bf16"`.'
             )
-        if ("scales" in entry) != is_int8:
-            wanted = '"int8"' if "scales" in entry else '"fp32"` or `"bf16"'
+        if (SCALES in entry) != is_int8:
+            wanted = '"int8"' if SCALES in entry else '"fp32"` or `"bf16"'
             raise OptimizerMisuse(
                 f"int8 moments do not convert to or from others. Give `moments={wanted}` to load "
                 "this state."
             )
         if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_meta:
             raise OptimizerMisuse(f"the state of {name} has no `{key}`. Load a state of AdamW.")
-        values = tensors.local(value).view(dtype) if key == "remainder" else tensors.local(value)
+        if key != SCALES and value.shape != parameter.shape:
+            _refuse_other_model(
+                f"{name} had the shape {tuple(value.shape)}, not {tuple(parameter.shape)}"
+            )
+        is_cut = isinstance(parameter, SplitTensor) and not isinstance(value, SplitTensor)
+        if key in CODE_KEYS.values() and is_cut:
+            raise OptimizerMisuse(
+                f"the int8 moments of {name} are of the whole matrix, and cannot be split. Resume "
+                "without parallelize."
+            )
+        values = tensors.local(value) if key == SCALES else tensors.local_for(parameter, value)
+        values = values.view(dtype) if key == "remainder" else values
         if values.dtype != dtype and not (values.is_floating_point() and dtype.is_floating_point):
             raise OptimizerMisuse(
                 f"`{key}` of {name} is {value.dtype}, not {dtype}. Load the state as it was saved."
-            )
-        if key != "scales" and value.shape != parameter.shape:
-            _refuse_other_model(
-                f"{name} had the shape {tuple(value.shape)}, not {tuple(parameter.shape)}"
             )
         if (found := tuple(values.shape)) != shape:
             raise OptimizerMisuse(

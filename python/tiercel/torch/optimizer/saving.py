@@ -1,15 +1,16 @@
 """A state dict in the layout of `torch.optim.AdamW`, with an entry of ours that checks it."""
 
 import math
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from tiercel import _engine
 from tiercel.torch.optimizer import other_optimizers, spill, tensors
-from tiercel.torch.optimizer.checks import OptimizerFailure
-from tiercel.torch.optimizer.storage import FINGERPRINTS, Storage
+from tiercel.torch.optimizer.checks import OptimizerFailure, OptimizerMisuse
+from tiercel.torch.optimizer.storage import FINGERPRINTS, SCALES, Storage
 from tiercel.torch.optimizer.stored_tensor import StoredTensor
+from tiercel.torch.parallel.split_tensor import SplitTensor
 
 StateDict = dict[str, Any]
 
@@ -18,6 +19,16 @@ FINGERPRINTS_KEY = "tiercel_fingerprints"
 VERSION = 1
 # The same bits, in a dtype that collectives take. They refuse int16.
 SHARDED_REMAINDER_DTYPE = torch.float16
+
+
+class _ScalesOfPart(spill.SpilledTensor):
+    """`torch.distributed.checkpoint` would take them for the same on all ranks, and keep one's."""
+
+    def __create_write_items__(self, *_: object) -> NoReturn:
+        raise OptimizerMisuse(
+            "torch.distributed.checkpoint cannot save the int8 moments of a split weight. Have "
+            'each rank `torch.save` its own state dict, or give `moments="bf16"`.'
+        )
 
 
 def checksum(tensor: torch.Tensor) -> int:
@@ -42,7 +53,7 @@ def shard_name(parameters: list[torch.Tensor]) -> str:
 
 def part_names(parameters: list[torch.Tensor]) -> tuple[str, ...]:
     """Which part of its matrix `parallelize` left in each, or "" for any other parameter."""
-    return tuple(getattr(parameter, "tiercel_part", "") for parameter in parameters)
+    return tuple(p.placement.name if isinstance(p, SplitTensor) else "" for p in parameters)
 
 
 def add_moments(saved: StateDict, parameters: list[torch.Tensor], storage: Storage) -> None:
@@ -73,11 +84,15 @@ def add_moments(saved: StateDict, parameters: list[torch.Tensor], storage: Stora
 
 
 def _for_state_dict(key: str, part: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
-    if key == FINGERPRINTS or not tensors.is_sharded(parameter):
+    if key == SCALES and isinstance(parameter, SplitTensor):
+        return part.as_subclass(_ScalesOfPart)
+    if key == FINGERPRINTS:
         return part.as_subclass(spill.SpilledTensor)
-    if part.dtype == torch.int16:
+    if not tensors.is_sharded(parameter):
+        part = part.as_subclass(spill.SpilledTensor)
+    elif part.dtype == torch.int16:
         part = part.view(SHARDED_REMAINDER_DTYPE)
-    return tensors.sharded_like(parameter, part)
+    return tensors.placed_like(parameter, part)
 
 
 def _copy_out(parameters: list[torch.Tensor], storage: Storage) -> list[dict[str, torch.Tensor]]:

@@ -122,7 +122,8 @@ class SpillFile(mmap.mmap):
 
 
 def file_of(tensor: torch.Tensor) -> SpillFile | None:
-    if type(tensor) not in (torch.Tensor, SpilledTensor) or tensor.layout != torch.strided:
+    is_plain = type(tensor) is torch.Tensor or isinstance(tensor, SpilledTensor)
+    if not is_plain or tensor.layout != torch.strided:
         return None
     for reference in _files.copy() if tensor.is_cpu else ():
         if (file := reference()) and 0 <= tensor.data_ptr() - file.address < len(file):
@@ -133,7 +134,8 @@ def file_of(tensor: torch.Tensor) -> SpillFile | None:
 def done_reading(tensor: torch.Tensor) -> None:
     """Unmaps it, if it lies in such a file."""
     if file := file_of(tensor):
-        file.unmap(tensor.data_ptr() - file.address, tensor.nbytes)
+        last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+        file.unmap(tensor.data_ptr() - file.address, max(last + 1, 0) * tensor.itemsize)
 
 
 def _mapped_bytes() -> int:

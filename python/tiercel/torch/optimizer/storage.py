@@ -31,6 +31,7 @@ LEAST_DEFAULT_MEMORY_BYTES = 2**20
 # Under the usual keys, PyTorch's optimizer would take int8 codes for moments.
 CODE_KEYS = {"exp_avg": "exp_avg_codes", "exp_avg_sq": "exp_avg_sq_codes"}
 FINGERPRINTS = _engine.StatePart.fingerprints.name
+SCALES = _engine.StatePart.scales.name
 HELD_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 ENDING_SIGNALS = frozenset((signal.SIGINT, signal.SIGTERM))
 

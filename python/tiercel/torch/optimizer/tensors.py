@@ -1,4 +1,4 @@
-"""Reaching the values of PyTorch's tensors: sharded ones, strided ones and a GPU's."""
+"""Reaching the values of PyTorch's tensors: sharded, split or strided ones, and a GPU's."""
 
 import sys
 from collections.abc import Iterator
@@ -6,6 +6,8 @@ from dataclasses import replace
 
 import torch
 from torch.utils.dlpack import to_dlpack
+
+from tiercel.torch.parallel.split_tensor import SplitTensor
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:
@@ -16,19 +18,33 @@ def is_sharded(tensor: torch.Tensor) -> bool:
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's values."""
+    if isinstance(tensor, SplitTensor):
+        return tensor.part.detach()
     with torch.no_grad():
         return (tensor.to_local() if is_sharded(tensor) else tensor).detach()
+
+
+def local_for(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """The values that go with this rank's of `parameter`. Either may be split or whole."""
+    if isinstance(parameter, SplitTensor):
+        return parameter.part_in(tensor)
+    return tensor.whole() if isinstance(tensor, SplitTensor) else local(tensor)
 
 
 def local_gradient(parameter: torch.Tensor) -> torch.Tensor:
     gradient = parameter.grad
     if is_sharded(gradient) and gradient.placements != parameter.placements:
         gradient = gradient.redistribute(placements=parameter.placements)  # Partial sums, say.
-    return local(gradient)
+    return local_for(parameter, gradient)
 
 
-def sharded_like(parameter: torch.Tensor, shard: torch.Tensor) -> torch.Tensor:
-    """`DTensor.from_local` would move the shard to the mesh's device."""
+def placed_like(parameter: torch.Tensor, shard: torch.Tensor) -> torch.Tensor:
+    """The tensor of which `shard` is this rank's values, divided among ranks as `parameter` is."""
+    if isinstance(parameter, SplitTensor):
+        return parameter.like(shard)
+    if not is_sharded(parameter):
+        return shard
+    # `DTensor.from_local` would move the shard to the mesh's device.
     spec = parameter._spec
     spec = replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=shard.dtype))
     return sys.modules["torch.distributed.tensor"].DTensor(shard, spec, requires_grad=False)

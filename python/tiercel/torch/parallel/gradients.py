@@ -144,10 +144,10 @@ class Gradients:
         of_parts = _checksum(each.part for each in trained if isinstance(each, SplitTensor))
         of_wholes = _checksum(each for each in trained if not isinstance(each, SplitTensor))
         parts_differ = not self._grid.d.agrees_on(of_parts)
-        most, negated_least, parts_differ, *used = self._grid.world.highest(
+        most, negated_least, any_differ, *used = self._grid.world.highest(
             [of_wholes, -of_wholes, parts_differ, *(each.grad is not None for each in trained)]
         )
-        if most != -negated_least or parts_differ:
+        if most != -negated_least or any_differ:
             raise RunError(
                 "The ranks' copies of a parameter differ. Give all ranks the same optimizer and "
                 "schedule, seed them alike before drawing new weights, and run the last backward "

@@ -69,7 +69,8 @@ class Axis:
         if self.size == 1:
             return lambda: part[None]
         whole = part.new_empty((self.size, *part.shape))
-        return self._start(_all_gather, whole, whole.view(-1), part.view(-1))
+        sent = torch.float16 if part.dtype == torch.int16 else part.dtype  # Gloo has no int16.
+        return self._start(_all_gather, whole, whole.view(-1).view(sent), part.view(-1).view(sent))
 
     def start_scatter(self, whole: torch.Tensor) -> Arrival:
         """The sum over two or more ranks of `whole[self.index]`."""

@@ -16,6 +16,11 @@ from tiercel.torch.parallel.shards import Shard
 from tiercel.torch.parallel.split import Split, summed
 from tiercel.torch.parallel.split_tensor import SplitTensor
 
+_REPLACED = (
+    "A weight of a parallel layer has been replaced. Resize, prune and tie weights before "
+    "parallelize, load a state dict without assign=True, and do not add FSDP."
+)
+
 
 class ShardedWeight(torch.nn.Module):
     """Its parameter is split, but state dicts and the model's own code get a plain whole weight."""
@@ -31,6 +36,8 @@ class ShardedWeight(torch.nn.Module):
 
     @property
     def weight(self) -> torch.Tensor:
+        if "weight" not in self._parameters:
+            raise UserError(_REPLACED)
         if not self.passes.calls or only_describes_weights(sys._getframe(1).f_code):
             return self._parameters["weight"]
         (block,) = _blocks_of([self], self.shard.parameter.dtype)
@@ -41,7 +48,14 @@ class ShardedWeight(torch.nn.Module):
 
     def _save_to_state_dict(self, saved: dict[str, object], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(saved, prefix, keep_vars)
-        saved[f"{prefix}weight"] = self.shard.whole_for(saved.values())
+        self.passes.state_copies.refuse_lost_writes()
+        saved[f"{prefix}weight"] = whole = self.shard.whole_for(saved.values())
+        self.passes.state_copies.watch(self.shard, whole)
+
+    def _load_from_state_dict(self, saved: dict[str, object], prefix: str, *others: Any) -> None:
+        super()._load_from_state_dict(saved, prefix, *others)
+        if f"{prefix}weight" in saved:
+            self.passes.state_copies.forget(self.shard)
 
 
 class ParallelLinear(ShardedWeight):
@@ -111,11 +125,8 @@ def _mixed(parallel: type, original: type) -> type:
 def _blocks_of(layers: Sequence[ShardedWeight], dtype: torch.dtype) -> list[torch.Tensor]:
     """The blocks of weights, through which gradients reach the shards."""
     passes, shards = layers[0].passes, tuple(layer.shard for layer in layers)
-    if any(layer._parameters["weight"] is not layer.shard.parameter for layer in layers):
-        raise UserError(
-            "A weight of a parallel layer has been replaced. Resize and tie weights before "
-            "parallelize, load a state dict without assign=True, and do not add FSDP."
-        )
+    if any(layer._parameters.get("weight") is not layer.shard.parameter for layer in layers):
+        raise UserError(_REPLACED)
     if passes.grid.z.size == 1:
         return [_Part.apply(shard.parameter).to(dtype) for shard in shards]
     return [
@@ -149,6 +160,13 @@ class _Gathered(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, ...]:
+        try:  # PyTorch refuses this question about a leaf that `torch.autograd.grad` was asked for.
+            torch._C._will_engine_execute_node(ctx.next_functions[0][0])
+        except RuntimeError:
+            raise UserError(
+                f"On Z, the gradient of {ctx.shard.placement.weight} reaches only `.grad`. Call "
+                "backward() in place of torch.autograd.grad, or move ranks from Z to X, Y or D."
+            ) from None
         ctx.gradients.scatter(ctx.shard, gradient)
         return None, None, None, None
 

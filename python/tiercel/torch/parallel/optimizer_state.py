@@ -35,7 +35,7 @@ def _place_state(optimizer: torch.optim.Optimizer, *_: object) -> None:
             if not isinstance(value, torch.Tensor) or value.dim() != 2:
                 continue
             if isinstance(value, SplitTensor) or value.shape == parameter.shape:
-                placed.append((entry, key, _placed(value, parameter)))
+                placed.append((entry, key, parameter.placed_alike(value)))
             elif key in _FACTORS:
                 continue
             elif value.shape == parameter.part.shape:
@@ -50,16 +50,6 @@ def _place_state(optimizer: torch.optim.Optimizer, *_: object) -> None:
     for entry, key, value in placed:
         entry[key] = value
     optimizer._placed_state = optimizer.state
-
-
-def _placed(value: torch.Tensor, parameter: SplitTensor) -> SplitTensor:
-    own = parameter.placement
-    if isinstance(value, SplitTensor) and value.placement.grid is None and value.placement != own:
-        raise UserError(
-            f"The optimizer's state is of part {value.placement.name} of {value.placement.weight}, "
-            f"and this rank holds part {own.name} of {own.weight}. {_REMEDY}"
-        )
-    return parameter.placed_alike(value)
 
 
 def _refuse_one_file_for_all(parameter: SplitTensor, unlabelled: list[torch.Tensor]) -> None:

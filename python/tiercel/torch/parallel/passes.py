@@ -10,6 +10,7 @@ from tiercel.torch.parallel.grid import Grid
 from tiercel.torch.parallel.operations import in_backward
 from tiercel.torch.parallel.random_stream import RandomStream
 from tiercel.torch.parallel.shards import Gatherer
+from tiercel.torch.parallel.state_copies import StateCopies
 from tiercel.torch.parallel.wrappers import refuse_ddp_around
 
 SAMPLED_VALUES = 4096
@@ -25,6 +26,7 @@ class Passes:
         self.grid = grid
         self.gatherer = Gatherer(grid)
         self.gradients = Gradients(model, grid, self.gatherer)
+        self.state_copies = StateCopies()
         self.calls: list[torch.nn.Module] = []
         self._were_outermost: set[torch.nn.Module] = set()
         self._stream: RandomStream | None = None
@@ -42,6 +44,7 @@ class Passes:
         if not in_backward():
             refuse_ddp_around(module)
             self.grid.meeting.hold("run a forward pass")
+            self.state_copies.refuse_lost_writes()
             if torch.is_grad_enabled():
                 self.gradients.refuse_added_parameters()
             self._were_outermost.add(module)

@@ -32,13 +32,26 @@ class SplitTensor(operations.Parted):
         """A plain copy. All ranks call it."""
         return operations.gathered(self, "read")
 
-    def placed_alike(self, tensor: torch.Tensor) -> "SplitTensor":
-        """`tensor`, which has the whole matrix's shape, split as this one is."""
+    def part_in(self, tensor: torch.Tensor) -> torch.Tensor:
+        """This rank's values of `tensor`, which has the whole matrix's shape. It may be a view."""
         if isinstance(tensor, SplitTensor):
-            if tensor.is_matrix and tensor.placement == self.placement:
-                return self.like(tensor.part)
+            own, other = self.placement, tensor.placement
+            if tensor.is_matrix and other == own:
+                return tensor.part
+            if other.grid is None and other != own:
+                raise UserError(
+                    f"This saved tensor is of part {other.name} of {other.weight}, and this rank "
+                    f"holds part {own.name} of {own.weight}. Have each rank save and load its own "
+                    "file, and give parallelize the grid that saved it."
+                )
             tensor = tensor.whole()
-        return self.like(copy_of(self.placement.part_of(tensor.detach())))
+        return self.placement.part_of(tensor.detach())
+
+    def placed_alike(self, tensor: torch.Tensor) -> "SplitTensor":
+        """`tensor`, split as this one is. It keeps no more than its part in memory."""
+        part = self.part_in(tensor)
+        is_shared = isinstance(tensor, SplitTensor) and part is tensor.part
+        return self.like(part if is_shared else copy_of(part))
 
     def take_over(self, parameter: torch.nn.Parameter) -> None:
         """Turns `parameter` into this tensor. Ties and optimizers still hold the same object."""

@@ -101,10 +101,17 @@ class _OnGrid(transformers.Trainer):
         self, model: torch.nn.Module, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
         own = self._grid.y.index * self._grid.x.size + self._grid.x.index
-        for index, turn in enumerate(self._turns(inputs)):
-            result = super().prediction_step(model, turn, *args, **kwargs)
-            if index == own:
-                kept = result
+        # Each batch gets its own mean, as in one process. Weighting it by the other ranks' targets
+        # would count the repeated rows that fill the last round.
+        averages = self.args.average_tokens_across_devices
+        self.args.average_tokens_across_devices = False
+        try:
+            for index, turn in enumerate(self._turns(inputs)):
+                result = super().prediction_step(model, turn, *args, **kwargs)
+                if index == own:
+                    kept = result
+        finally:
+            self.args.average_tokens_across_devices = averages
         return kept
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
