@@ -9,7 +9,7 @@ import stat
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
@@ -51,13 +51,14 @@ class Job:
     model: Path
     data: Path
     result_in_memory: tuple = ()
+    options: dict = field(default_factory=OPTIONS.copy)
 
     def train(self, out, **changes):
-        tiercel.train(self.model, self.data, out=out, **OPTIONS | changes)
+        tiercel.train(self.model, self.data, out=out, **self.options | changes)
         return read_result(out)
 
     def command(self, out, **changes):
-        arguments = train_arguments(self.model, self.data, out=out, **OPTIONS | changes)
+        arguments = train_arguments(self.model, self.data, out=out, **self.options | changes)
         return [sys.executable, "-m", "tiercel", *map(str, arguments)]
 
     def run(self, out, preexec_fn=None, **changes):
@@ -180,6 +181,7 @@ def test_corrupted_scratch_stops_the_run(job, tmp_path):
 def test_credentials_appear_in_no_output(job, tmp_path, monkeypatch, path, returncode):
     endpoint = os.environ["AWS_ENDPOINT_URL"]
     monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint.replace("://", "://me:hunter2@"))
+    monkeypatch.setenv("TIERCEL_CACHE", str(tmp_path / "cache"))  # It keeps a command's options.
     finished = job.run(tmp_path / "out", offload=[path], steps=1, trace="trace.json")
     assert finished.returncode == returncode, finished.stderr
     files = [file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()]

@@ -1,5 +1,6 @@
 """S3 as AWS's users have it: settings, credentials that change, outages, and versioning."""
 
+import gc
 import hashlib
 import json
 import logging
@@ -11,11 +12,13 @@ import threading
 import time
 import traceback
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 import botocore.session
 import pytest
 
 import tiercel
+from measured import MIB, advised_bytes, run_measured, train_arguments
 from s3_gateway import DROP, Gateway, serving
 from test_offload import CONFIG, OPTIONS, S3, Job, read_result
 from tiercel import _engine
@@ -33,10 +36,15 @@ ROOT_KEYS = {
     name: os.environ.get(name.upper()) for name in ("aws_access_key_id", "aws_secret_access_key")
 }
 ROLE = "arn:aws:iam::123456789012:role/trainer"
+ROLE_PROFILE = f"[default]\nrole_arn = {ROLE}\nsource_profile = root\n[profile root]\n" + "".join(
+    f"{name} = {value}\n" for name, value in ROOT_KEYS.items()
+)
 EXPIRED = (400, "ExpiredToken")
-STEPS = 8
+# Each chunk is a request, and MinIO takes milliseconds for one.
+SMALL = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+BRIEF = {"steps": 2, "seq_len": 8, "batch_size": 2, "micro_batch": 2, "recompute": "none"}
 # Past the probe of the path, and before the end of a run.
-MID_RUN_READS = 40
+MID_RUN_READS = 20
 
 
 def admin(service):
@@ -64,13 +72,12 @@ def issue():
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("job")
-    small = {"vocab_size": 97, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
-    (folder / "config.json").write_text(json.dumps(CONFIG | small))
-    rows = ([(row * at) % 97 for at in range(OPTIONS["seq_len"])] for row in range(1, 13))
+    (folder / "config.json").write_text(json.dumps(CONFIG | SMALL))
+    rows = ([(row * at) % 32 for at in range(BRIEF["seq_len"])] for row in range(1, 13))
     data = folder / "data.jsonl"
     data.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
-    job = Job(folder, data)
-    job.result_in_memory = job.train(folder / "out", steps=STEPS)
+    job = Job(folder, data, options=OPTIONS | BRIEF)
+    job.result_in_memory = job.train(folder / "out")
     return job
 
 
@@ -248,7 +255,7 @@ def test_credentials_come_from_a_service(issue, monkeypatch, tmp_path, path, sou
         result = "AssumeRoleWithWebIdentityResult"
         answer = f"<Response><{result}><Credentials>{fields}</Credentials></{result}></Response>"
         variable = "AWS_ENDPOINT_URL_STS"
-        write("token", "t")
+        write("token", "token")
         write("config", f"[default]\nrole_arn = {ROLE}\nweb_identity_token_file = token")
     asked = []
     with serving(lambda *_: asked.append(True) or (200, [], answer.encode())) as url:
@@ -277,10 +284,7 @@ def test_credentials_that_expire_are_replaced(
 ):
     first, second = issue(), issue()
     if source == "role":
-        root = "".join(f"{name} = {value}\n" for name, value in ROOT_KEYS.items())
-        write(
-            "config", f"[default]\nrole_arn = {ROLE}\nsource_profile = root\n[profile root]\n{root}"
-        )
+        write("config", ROLE_PROFILE)
         expire_in_mid_run(gateway)
     elif source == "process":
         write("config", "[default]\ncredential_process = cat issued")
@@ -291,7 +295,7 @@ def test_credentials_that_expire_are_replaced(
         expire_in_mid_run(gateway, lambda: write("credentials", profile_of(second)))
     out = tmp_path / "out"
     options = {"offload": [path], "storage_timeout": 60, "trace": out / "trace.json"}
-    assert job.train(out, steps=STEPS, save_every=4, **options) == job.result_in_memory
+    assert job.train(out, save_every=1, **options) == job.result_in_memory
     assert len(gateway.key_ids) >= 2
     assert_nowhere(out, "".join(capfd.readouterr()), first, second)
 
@@ -338,17 +342,17 @@ def test_a_run_stops_with_a_checkpoint_before_exported_credentials_expire(
     out = tmp_path / "out"
     export(monkeypatch, issue(), seconds_left=-1)
     with pytest.raises(tiercel.UserError, match="in the environment have expired"):
-        job.train(out, steps=STEPS, offload=[path])
+        job.train(out, offload=[path])
 
     # The engine is told of a time that is at hand, and botocore of one that is not.
     export(monkeypatch, issue(), seconds_left=3600)
     monkeypatch.setattr("tiercel.s3.expiry._exported_expiry", lambda: time.time() + 2)
     with pytest.raises(tiercel.Paused):
-        job.train(out, steps=STEPS, offload=[path])
+        job.train(out, offload=[path])
     assert "no profile or role can take over" in capfd.readouterr().err
 
     write("credentials", profile_of(issue()))
-    assert job.train(out, steps=STEPS, offload=[path], resume=True) == job.result_in_memory
+    assert job.train(out, offload=[path], resume=True) == job.result_in_memory
     assert "take over" not in capfd.readouterr().err
 
 
@@ -361,7 +365,7 @@ def test_a_run_pauses_until_the_store_is_back(
 ):
     export(monkeypatch, issue())
     gateway.fault = lambda *_: fault if gateway.requests["GET"] >= MID_RUN_READS else None
-    command = job.command(tmp_path / "out", steps=STEPS, offload=[path], storage_timeout=60)
+    command = job.command(tmp_path / "out", offload=[path], storage_timeout=60)
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         message = next((line for line in process.stderr if "The run pauses" in line), "")
         gateway.fault = lambda *_: None
@@ -379,7 +383,7 @@ def test_a_store_that_stays_away_ends_the_run_and_what_is_left_is_named(
 ):
     export(monkeypatch, keys := issue())
     gateway.fault = lambda *_: DROP if gateway.requests["GET"] >= MID_RUN_READS else None
-    finished = job.run(tmp_path / "out", steps=STEPS, offload=[path], storage_timeout=1)
+    finished = job.run(tmp_path / "out", offload=[path], storage_timeout=1)
     assert finished.returncode == 1
     assert "all of --storage-timeout" in finished.stderr
     assert "Free some space" not in finished.stderr
@@ -388,7 +392,7 @@ def test_a_store_that_stays_away_ends_the_run_and_what_is_left_is_named(
     assert_nowhere(tmp_path, finished.stderr, keys)
 
     gateway.fault = lambda *_: None
-    resumed = job.train(tmp_path / "out", steps=STEPS, offload=[path], resume=True)
+    resumed = job.train(tmp_path / "out", offload=[path], resume=True)
     assert resumed == job.result_in_memory
     assert not keys_under(s3, path)
 
@@ -417,7 +421,7 @@ def test_a_bucket_whose_versions_would_stay_is_refused(issue, s3, monkeypatch, o
 @needs_minio
 def test_the_plan_says_what_is_sent(job, issue, gateway, monkeypatch, tmp_path, capfd, path):
     export(monkeypatch, issue())
-    job.train(tmp_path / "out", steps=STEPS, offload=[path])
+    job.train(tmp_path / "out", offload=[path])
     plan = json.loads((tmp_path / "out/plan.json").read_text())
     traffic = plan["paths"][0]["s3"]
     for text in (capfd.readouterr().err, describe(plan | {"runners_up": [], "advice": []})):
@@ -433,9 +437,62 @@ def test_each_rank_finds_and_renews_its_credentials(job, issue, gateway, tmp_pat
     write("credentials", profile_of(issue()))
     second = issue()
     expire_in_mid_run(gateway, lambda: write("credentials", profile_of(second)))
-    finished = job.run(tmp_path / "out", steps=STEPS, offload=[path], ranks=2, storage_timeout=60)
+    finished = job.run(tmp_path / "out", offload=[path], ranks=2, micro_batch=1, storage_timeout=60)
     assert finished.returncode == 0, finished.stderr
     assert gateway.key_ids[1:] == [second["AccessKeyId"]]
+
+
+@needs_minio
+def test_evaluation_renews_its_credentials(job, issue, gateway, path):
+    write("credentials", profile_of(issue()))
+    second = issue()
+    expire_in_mid_run(gateway, lambda: write("credentials", profile_of(second)))
+    evaluate = partial(tiercel.eval, job.model / "out", job.data, seq_len=8, micro_batch=4)
+    assert evaluate(offload=[path], storage_timeout=60).loss == evaluate().loss
+    assert gateway.key_ids[1:] == [second["AccessKeyId"]]
+
+
+@needs_minio
+def test_the_optimizer_for_pytorch_renews_its_credentials_and_names_what_it_leaves(
+    issue, gateway, path
+):
+    torch = pytest.importorskip("torch")
+    from tiercel.torch import AdamW
+
+    def trained(**options):
+        weight = torch.linspace(-1, 1, 2**19, requires_grad=True)
+        optimizer = AdamW([weight], **options)
+        for _ in range(3):
+            weight.grad = weight.detach().cos()
+            optimizer.step()
+        return weight, optimizer
+
+    write("credentials", profile_of(issue()))
+    second = issue()
+    expire_in_mid_run(gateway, lambda: write("credentials", profile_of(second)))
+    weight, optimizer = trained(memory="1MiB", offload=path)
+    assert torch.equal(weight, trained(memory="64MiB")[0])
+    assert gateway.key_ids[1:] == [second["AccessKeyId"]]
+
+    gateway.fault = lambda *_: (404, "NoSuchBucket")
+    with pytest.warns(RuntimeWarning, match=f"cannot remove the objects under {path}/tiercel-"):
+        del optimizer
+        gc.collect()
+
+
+@needs_minio
+def test_one_refusal_allows_for_botocore(job, monkeypatch, tmp_path, path):
+    """Assuming a role loads the most of it."""
+    monkeypatch.delenv("TIERCEL_ARENA")
+    write("config", ROLE_PROFILE)
+    options = job.options | {"out": tmp_path / "out", "offload": [path], "device": "cpu"}
+    arguments = train_arguments(job.model, job.data, **options)
+    # Enough for every stage before the engine's.
+    refused = run_measured([*arguments, "--memory", budget := 64 * MIB])
+    assert refused.peak_bytes <= budget
+    finished = run_measured([*arguments, "--memory", budget := advised_bytes(refused)])
+    assert finished.returncode == 0, finished.stderr
+    assert finished.peak_bytes <= budget
 
 
 def test_a_run_without_s3_does_not_import_botocore(job, tmp_path):

@@ -19,8 +19,8 @@ STREAK_SECONDS = 10
 
 ADVICE = "Renew the credentials of the profile or role, and check what they allow."
 ADVICE_FOR_EXPORTED = (
-    "Temporary credentials in the environment cannot be renewed. Put fresh ones in your profile "
-    "in ~/.aws/credentials, where a running job looks next."
+    "Temporary credentials in the environment cannot be renewed. A running job tries your profile "
+    "next: put fresh ones in ~/.aws/credentials, or run `aws sso login` if the profile uses that."
 )
 
 

@@ -27,8 +27,8 @@ def new_session() -> Any:
     """Each one reads the profile files anew."""
     session = botocore.session.Session()
     # The AWS command line and most SDKs read this variable, and botocore does not.
-    if region := os.environ.get("AWS_REGION"):
-        session.set_config_variable("region", region)
+    region = os.environ.get("AWS_REGION") or session.get_config_variable("region")
+    session.set_config_variable("region", region or DEFAULT_REGION)  # A role needs one too.
     if ca_bundle := session.get_config_variable("ca_bundle"):
         session.set_config_variable("ca_bundle", os.path.expanduser(ca_bundle))
     return session
@@ -37,7 +37,7 @@ def new_session() -> Any:
 def find_endpoint(bucket: str, region: str) -> Endpoint:
     """Sends nothing. An empty `region` stands for the configured one."""
     session = new_session()
-    region = region or session.get_config_variable("region") or DEFAULT_REGION
+    region = region or session.get_config_variable("region")
     try:
         client = session.create_client("s3", region, config=Config(signature_version=UNSIGNED))
     except ValueError as error:

@@ -193,7 +193,7 @@ TEST(S3Scratch, FollowsABucketToItsRegion) {
   const std::string done = answer(200, "");
   ScriptedServer server(
       {answer(301, "<Code>PermanentRedirect</Code>", "x-amz-bucket-region: eu-north-1"), done, done,
-       done, page(), done, page(), page()});
+       done, page(), page(), done, page(), page()});
   server.visit();
   EXPECT_NE(server.stop().at(1).find("/eu-north-1/s3/"), std::string::npos);
 }

@@ -153,7 +153,7 @@ TEST_P(S3Versions, DoNotPileUpDuringARunOrAfterIt) {
   for (int step = 0; step < 6; ++step) {
     if (step == 3) set_versioning(GetParam() == "Enabled" ? "Suspended" : "Enabled");
     put(0, kPageBytes, step);
-    EXPECT_TRUE(comes_true([&] { return stored() == 2; })) << step;  // A piece and the lease.
+    ASSERT_TRUE(comes_true([&] { return stored() == 2; })) << step;  // A piece and the lease.
     EXPECT_TRUE(holds(0, kPageBytes, step));
   }
   store_.reset();
@@ -186,6 +186,13 @@ TEST_P(S3Versions, ThatFailedUploadsLeftAreSweptUp) {
         .get()
         .ok();
   };
+  // As a run does at its start.
+  EXPECT_TRUE(put_object("first", "x"));
+  EXPECT_TRUE(
+      future_response([&](S3Done done) { bucket.remove(prefix_ + "/first", std::move(done)); })
+          .get()
+          .ok());
+  bucket.look_for_marker(prefix_ + "/first");
   // As if the answers to these had been lost.
   plant("live", "old");
   plant("given-up", "old");

@@ -61,7 +61,7 @@ void Bucket::remove_version(const std::string& key, const std::string& version,
   if (!version.empty()) request.query["versionId"] = version;
   client_->start(std::move(request), [this, is_plain = version.empty(),
                                       done = std::move(done)](S3Response response) {
-    // Suspended versioning shows in no other way.
+    // This is how suspended versioning shows.
     const bool left_marker = is_plain && response.header("x-amz-delete-marker") == "true";
     if (left_marker) keeps_versions_ = true;
     if (left_marker || !is_gone(response)) needs_sweep_ = true;
@@ -71,6 +71,13 @@ void Bucket::remove_version(const std::string& key, const std::string& version,
 
 Listing Bucket::list(const std::string& prefix, Filter is_wanted) const {
   return list_objects(*client_, {prefix, keeps_versions_, std::move(is_wanted), patience_});
+}
+
+void Bucket::look_for_marker(const std::string& key) {
+  const auto is_marker = [](const Listed& entry) { return !entry.is_current; };
+  if (!list_objects(*client_, {key, true, is_marker, patience_}).entries.empty()) {
+    keeps_versions_ = true;
+  }
 }
 
 S3Response Bucket::remove_all(const std::string& folder, const std::string& name_start,

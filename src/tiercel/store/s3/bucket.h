@@ -37,6 +37,9 @@ class Bucket {
 
   /// With versions and delete markers, if the bucket has them.
   Listing list(const std::string& prefix, Filter is_wanted) const;
+  /// Notices suspended versioning by the delete marker of a `key` that was removed, since MinIO's
+  /// answers do not show it. Nothing is learned if versions may not be listed.
+  void look_for_marker(const std::string& key);
   S3Response remove_all(const std::string& folder, const std::string& name_start,
                         const Filter& is_unwanted);
   /// Deletes what failed and repeated requests may have left in the folder that `put` is used on.

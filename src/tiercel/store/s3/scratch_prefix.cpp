@@ -96,6 +96,7 @@ void ScratchPrefix::check_reading_and_deleting() {
   const S3Response reading = get_lease(own_);
   S3Response deletion = bucket_->client().await(
       future_response([&](S3Done done) { bucket_->remove(own_ + kLeaseName, std::move(done)); }));
+  if (deletion.ok() && !bucket_->keeps_versions()) bucket_->look_for_marker(own_ + kLeaseName);
   if (deletion.ok() && bucket_->keeps_versions()) deletion = remove_scratch(own_);
   if (deletion.status == kNotImplemented) {
     bucket_->disregard_versions();
