@@ -9,6 +9,7 @@ add_link_options(-fsanitize=fuzzer,address,undefined)
 
 # The parsers and what they call, without the rest of the library.
 set(sources
+    core/activity.cpp
     core/error.cpp
     core/file.cpp
     core/interruption.cpp
