@@ -27,6 +27,17 @@
 namespace tiercel {
 namespace {
 
+/// Adds to an error of `work` how the run can be continued.
+void telling_way_on(const Checkpointer& checkpoints, const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const SaveError&) {
+    throw;
+  } catch (const RunError& error) {
+    throw RunError("{} {}", as_sentence(error.what()), checkpoints.way_on());
+  }
+}
+
 /// One rank's part of a training run, between the user's files and the training loop.
 class Run {
  public:
@@ -89,11 +100,7 @@ class Run {
     refuse_together(job_, [&] { checkpoints.load(poller_.poll("loading")); });
     if (checkpoints.are_wanted()) observer_.raise_shield();
     checkpoints.start(std::move(record));
-    try {
-      run_steps(trainer, checkpoints, profile);
-    } catch (const RunError& error) {
-      throw RunError("{} {}", as_sentence(error.what()), checkpoints.way_on());
-    }
+    telling_way_on(checkpoints, [&] { run_steps(trainer, checkpoints, profile); });
     finish(trainer, checkpoints, collector);
   }
 
@@ -136,7 +143,7 @@ class Run {
     });
     std::string outcome = "The run had reached its end, and the model is saved.";
     if (mishap.empty() || trainer.progress().step == files_.batches->steps()) {
-      checkpoints.finish(collector, poller_.poll("saving"));
+      telling_way_on(checkpoints, [&] { checkpoints.finish(collector, poller_.poll("saving")); });
     } else {
       outcome = checkpoints.rescue(poller_.poll("saving"));
     }

@@ -165,8 +165,8 @@ void Checkpointer::finish(ShardCollector& collector, const Executor::Poll& poll)
 
 void Checkpointer::pause(const Executor::Poll& poll) {
   if (const std::string failure = attempts_.insist_on_checkpoint(poll); !failure.empty()) {
-    throw RunError("the run stopped after step {}, and could not save it: {} {}", end_.step,
-                   as_sentence(failure), attempts_.way_on());
+    throw SaveError("the run stopped after step {}, and could not save it: {} {}", end_.step,
+                    as_sentence(failure), attempts_.way_on());
   }
   if (job_.rank() != 0) return;
   logs_->write();

@@ -9,7 +9,13 @@
 
 namespace tiercel {
 
-/// Why `action` failed, or nothing. An observer's own exceptions pass through.
+/// The error of a save, with a message that says how to go on.
+class SaveError : public RunError {
+ public:
+  using RunError::RunError;
+};
+
+/// Why `action` failed, or nothing. Python's exceptions pass through.
 template <typename Action>
 std::string failure_of(Action action) {
   try {

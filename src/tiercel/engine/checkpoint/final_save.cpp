@@ -53,7 +53,7 @@ void FinalSave::save_model() {
   if (has_recorded_save(options_.out)) {
     rescued = "Its files are whole, and the same command with --resume moves them into place.";
   }
-  throw RunError("the model could not be saved: {} {}", as_sentence(failure), rescued);
+  throw SaveError("the model could not be saved: {} {}", as_sentence(failure), rescued);
 }
 
 std::string FinalSave::try_model() {
@@ -100,7 +100,7 @@ std::string FinalSave::write_weights() {
   });
   flaw = from_all_ranks(job_, flaw).front();
   // Such weights must not push the last good ones out.
-  if (flaw == WeightFlaw::not_finite) throw RunError("{} {}", failure, attempts_.way_on());
+  if (flaw == WeightFlaw::not_finite) throw SaveError("{} {}", failure, attempts_.way_on());
   if (saver_.is_saving()) attempts_.commit();
   has_written_weights_ = failure.empty();
   if (flaw == WeightFlaw::none) return failure;
@@ -113,9 +113,9 @@ std::string FinalSave::write_weights() {
   }
   if (writer_ != nullptr) writer_->discard();
   if (const std::string lost = attempts_.insist_on_checkpoint(poll_); !lost.empty()) {
-    throw RunError("{} {}", failure, attempts_.describe_rescue(lost));
+    throw SaveError("{} {}", failure, attempts_.describe_rescue(lost));
   }
-  throw RunError(
+  throw SaveError(
       "{} Step {} is saved. To finish, run the same command with --resume --save-dtype bf16{}.",
       failure, step_,
       options_.checkpoints.resume_from.empty() ? "" : ", and without --resume-from");

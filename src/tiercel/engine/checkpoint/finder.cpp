@@ -1,5 +1,7 @@
 #include "tiercel/engine/checkpoint/finder.h"
 
+#include <utility>
+
 #include "tiercel/comm/agreement.h"
 #include "tiercel/engine/checkpoint/failure.h"
 #include "tiercel/engine/checkpoint/state_file.h"
@@ -28,6 +30,12 @@ std::string share_manifest(const fs::path& path, Communicator& job, Manifest& ma
   return damage;
 }
 
+/// Carries an observer's exception past the code that would take it for damage.
+struct NoDamage : std::exception {
+  explicit NoDamage(std::exception_ptr error) : cause(std::move(error)) {}
+  std::exception_ptr cause;
+};
+
 void verify_share(const Checkpoint& checkpoint, const Communicator& job, Observer& observer) {
   const auto& [folder, manifest] = checkpoint;
   if (manifest.states.empty()) throw RunError("its manifest names no state file");
@@ -39,8 +47,12 @@ void verify_share(const Checkpoint& checkpoint, const Communicator& job, Observe
   for (int file = job.rank(); file < files; file += job.ranks()) {
     reader.verify(file, [&](double fraction) {
       const int earlier = file / job.ranks();
-      observer.progress("checking",
-                        (earlier + fraction) / static_cast<double>(ceil_div(files, job.ranks())));
+      try {
+        observer.progress("checking",
+                          (earlier + fraction) / static_cast<double>(ceil_div(files, job.ranks())));
+      } catch (const std::runtime_error&) {
+        throw NoDamage(std::current_exception());
+      }
     });
   }
 }
@@ -48,8 +60,12 @@ void verify_share(const Checkpoint& checkpoint, const Communicator& job, Observe
 /// Fills in the manifest, and returns what is wrong, if anything.
 std::string examine(Checkpoint& checkpoint, Communicator& job, Observer& observer) {
   std::string damage = share_manifest(checkpoint.folder / kManifestName, job, checkpoint.manifest);
-  if (damage.empty()) {
-    damage = failure_on_any_rank(job, [&] { verify_share(checkpoint, job, observer); });
+  try {
+    if (damage.empty()) {
+      damage = failure_on_any_rank(job, [&] { verify_share(checkpoint, job, observer); });
+    }
+  } catch (const NoDamage& interruption) {
+    std::rethrow_exception(interruption.cause);
   }
   if (damage.empty()) return damage;
   return fmt::format("checkpoint {} is damaged: {}", checkpoint.folder.string(),

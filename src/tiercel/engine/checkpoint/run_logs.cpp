@@ -41,7 +41,7 @@ void RunLogs::join_save(StagingFolder& staging) const {
 
 void RunLogs::commit() {
   metrics_.commit();
-  may_write_plan_ = true;
+  may_write_plan_ = has_written_plan_ = true;  // It came with the model.
   write_and_sync();
 }
 
