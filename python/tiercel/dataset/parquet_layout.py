@@ -1,27 +1,52 @@
 """What a Parquet file's footer and page headers say, read in constant memory.
 
 pyarrow takes the whole footer at once, at many times its size, and does not tell pages' sizes.
-Both are Thrift in its compact encoding, and a struct is read as a dict by the fields' numbers.
+Fields are numbered as in the format's parquet.thrift.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import IO, Any, TypeVar
+from functools import partial
+from typing import IO, NamedTuple, Self, TypeVar
 
+from tiercel.dataset import thrift
+from tiercel.dataset.arrow_tables import BATCH_BYTES, MOST_BATCH_ROWS
 from tiercel.memory.needs import MIB
 
 MAGIC = b"PAR1"
 SLICE_BYTES = MIB // 4
 """Of the footer, for the row groups that pyarrow is shown at once."""
 SMALL_CHUNK_BYTES = 1 << 14
-BATCH_BYTES, REPEATED_BATCH_BYTES, MOST_BATCH_ROWS = MIB // 4, 8 * MIB, 256
+"""The headers of its pages are not worth reading."""
+REPEATED_BATCH_BYTES = 8 * MIB
+"""For the rows of a batch that may all look up the same text."""
 USUAL_PAGE_BYTES, USUAL_ROW_VALUES = 3 * MIB // 2, 1 << 17
 
-TRUE, FALSE, BYTE, I64, DOUBLE, BINARY, LIST, SET, STRUCT = 1, 2, 3, 6, 7, 8, 9, 10, 12
-ROW_GROUPS, BYTE_ARRAY, DICTIONARY_ENCODINGS = 4, 6, (2, 8)
+FILE_GROUPS = 4
+GROUP_COLUMNS, GROUP_ROWS = 1, 3
+PAGE_BYTES, PAGE_STORED_BYTES, DATA_PAGE, DICTIONARY_PAGE, DATA_PAGE_V2 = 2, 3, 5, 7, 8
+PAGE_VALUES, ENCODING, ENCODING_V2 = 1, 2, 4
+BYTE_ARRAY, DICTIONARY_ENCODINGS = 6, (2, 8)
 
 Parsed = TypeVar("Parsed")
-Struct = dict[int, Any]
+
+
+class Chunk(NamedTuple):
+    """One column of one row group."""
+
+    name: str
+    """Of the table's column, in which this one may be nested."""
+    is_text: bool
+    values: int
+    bytes: int
+    start: int
+
+    @classmethod
+    def of(cls, column: thrift.Struct) -> Self:
+        about = column[3]
+        kind, path, values, unpacked_bytes, data_at = (about[n] for n in (1, 3, 5, 6, 9))
+        start = min(about.get(11) or data_at, data_at)  # The dictionary comes first.
+        return cls(path[0].decode(), kind == BYTE_ARRAY, values, unpacked_bytes, start)
 
 
 @dataclass
@@ -68,15 +93,13 @@ class Footer:
             raise ValueError("it does not end as a Parquet file does")
         try:
             self._read_groups()
-        except (LookupError, TypeError, RecursionError):
+        except (LookupError, TypeError, AttributeError, RecursionError):
             raise ValueError("its table of contents is damaged") from None
 
     def with_only(self, some: Slice) -> bytes:
         """A file of just a footer, which lists these row groups and no others."""
-        count = bytearray([0xF0 | STRUCT])
-        count += bytes((some.groups >> shift) & 0x7F | 0x80 for shift in (0, 7, 14))
-        count.append(some.groups >> 21)
-        footer = self._bytes(self._start, self._list_start - self._start) + count
+        footer = self._bytes(self._start, self._list_start - self._start)
+        footer += thrift.list_header(some.groups, thrift.STRUCT)
         footer += self._bytes(some.start, some.end - some.start)
         footer += self._bytes(self._list_end, self._end - self._list_end)
         return MAGIC + footer + len(footer).to_bytes(4, "little") + MAGIC
@@ -85,29 +108,30 @@ class Footer:
         return self._end - self._start - (self._list_end - self._list_start) + some.end - some.start
 
     def _read_groups(self) -> None:
-        self._list_start = self._parse(self._start, _find_groups, 1 << 12)[1]
-        (count, _), at = self._parse(self._list_start, _list_header, 16)
+        find_groups = partial(thrift.read_struct, until=FILE_GROUPS)
+        self._list_start = self._parse(self._start, find_groups, 1 << 12)[1]
+        (count, _), at = self._parse(self._list_start, thrift.read_list_header, 16)
         self.slices = [Slice(at, at, 0, Pages())]
-        columns: set[bytes] | None = None
+        columns: set[str] | None = None
         size = 1 << 10
         for _ in range(count):
-            group, end = self._parse(at, _struct, 2 * size)
-            chunks = [column[3] for column in group[1]]
+            group, end = self._parse(at, thrift.read_struct, 2 * size)
+            chunks, rows = list(map(Chunk.of, group[GROUP_COLUMNS])), group[GROUP_ROWS]
             if columns is None:
-                self.names = list(dict.fromkeys(chunk[3][0].decode() for chunk in chunks))
-                columns = {name.encode() for name in self._wanted(self.names)}
+                self.names = list(dict.fromkeys(chunk.name for chunk in chunks))
+                columns = set(self._wanted(self.names))
             if at - self.slices[-1].start >= SLICE_BYTES:
                 self.slices.append(Slice(at, at, 0, Pages()))
             last = self.slices[-1]
-            last.pages.cover(self._pages_of([c for c in chunks if c[3][0] in columns], group[3]))
+            last.pages.cover(self._pages_of([c for c in chunks if c.name in columns], rows))
             last.end, last.groups, size, at = end, last.groups + 1, end - at, end
-            self.rows += group[3]
+            self.rows += rows
         self._list_end = at
 
-    def _pages_of(self, chunks: list[Struct], rows: int) -> Pages:
+    def _pages_of(self, chunks: list[Chunk], rows: int) -> Pages:
         pages, row_bytes, repeated_bytes = Pages(), 1, 1
         for chunk in chunks:
-            is_text, per_row = chunk[1] == BYTE_ARRAY, max(chunk[5] // max(rows, 1), 1)
+            per_row = max(chunk.values // max(rows, 1), 1)
             largest = densest = dictionary = entries = looked_up = most_values = 0
             for size, values, is_dictionary, is_looked_up in self._headers(chunk):
                 if is_dictionary:
@@ -118,42 +142,47 @@ class Footer:
                 densest = max(densest, size * per_row // max(values, 1))
                 # Pages end with a row, so a row far beyond the others shows in its page's size.
                 usual = max(USUAL_ROW_VALUES, 4 * per_row) if size <= USUAL_PAGE_BYTES else values
-                most_values = max(most_values, min(values, usual) if chunk[5] > rows else 1)
+                most_values = max(most_values, min(values, usual) if chunk.values > rows else 1)
             pages.page_bytes += largest + 2 * dictionary
             row_bytes += densest + 8 * per_row + dictionary // max(rows, 1)
-            if is_text:
+            if chunk.is_text:
                 pages.row_text_bytes += max(largest, dictionary)
                 # One long text may be looked up by every row.
                 repeats = max(looked_up - entries, 0)
                 repeated_bytes += dictionary if repeats else 0
-                self.values += chunk[6] + repeats * dictionary // max(entries, 1)
+                self.values += chunk.bytes + repeats * dictionary // max(entries, 1)
             else:
                 pages.row_values += most_values
-                self.values += chunk[5]
+                self.values += chunk.values
         most_rows = min(BATCH_BYTES // row_bytes, REPEATED_BATCH_BYTES // repeated_bytes)
         pages.batch_rows = min(max(most_rows, 1), MOST_BATCH_ROWS)
         repeated = min(pages.batch_rows, rows) * repeated_bytes
         pages.batch_bytes = BATCH_BYTES + repeated + pages.row_text_bytes + 12 * pages.row_values
         return pages
 
-    def _headers(self, chunk: Struct) -> Iterator[tuple[int, int, bool, bool]]:
+    def _headers(self, chunk: Chunk) -> Iterator[tuple[int, int, bool, bool]]:
         """Each page's bytes and values, and whether it is the dictionary or refers to that."""
-        if chunk[6] <= SMALL_CHUNK_BYTES:
-            yield chunk[6], 1, True, False
-            yield 0, chunk[5], False, False
+        if chunk.bytes <= SMALL_CHUNK_BYTES:
+            yield chunk.bytes, 1, True, False
+            yield 0, chunk.values, False, False
             return
-        at, left = min(chunk.get(11) or chunk[9], chunk[9]), chunk[5]
+        at, left = chunk.start, chunk.values
         while left > 0:
-            header, at = self._parse(at, _struct, 1 << 10)
-            if header[3] < 0:
+            header, at = self._parse(at, thrift.read_struct, 1 << 10)
+            if header[PAGE_STORED_BYTES] < 0:
                 raise IndexError
-            at += header[3]
-            if about := header.get(7):
-                yield header[2], about[1], True, False
-            elif about := header.get(5) or header.get(8):
-                left -= about[1]
-                encoding = about[2 if 5 in header else 4]
-                yield header[2], about[1], False, encoding in DICTIONARY_ENCODINGS
+            at += header[PAGE_STORED_BYTES]
+            if about := header.get(DICTIONARY_PAGE):
+                yield header[PAGE_BYTES], about[PAGE_VALUES], True, False
+            elif about := header.get(DATA_PAGE) or header.get(DATA_PAGE_V2):
+                left -= about[PAGE_VALUES]
+                encoding = about[ENCODING if DATA_PAGE in header else ENCODING_V2]
+                yield (
+                    header[PAGE_BYTES],
+                    about[PAGE_VALUES],
+                    False,
+                    encoding in DICTIONARY_ENCODINGS,
+                )
 
     def _bytes(self, at: int, size: int) -> bytes:
         self._file.seek(at)
@@ -172,57 +201,3 @@ class Footer:
                 guess *= 4
             else:
                 return parsed, at + size
-
-
-def _number(data: bytes, at: int) -> tuple[int, int]:
-    number = 0
-    for shift in range(0, 70, 7):
-        byte, at = data[at], at + 1
-        number |= (byte & 0x7F) << shift
-        if byte < 0x80:
-            return number, at
-    raise TypeError
-
-
-def _list_header(data: bytes, at: int) -> tuple[tuple[int, int], int]:
-    count, kind = divmod(data[at], 16)
-    count, at = (count, at + 1) if count < 15 else _number(data, at + 1)
-    return (count, kind), at
-
-
-def _value(data: bytes, at: int, kind: int) -> tuple[Any, int]:
-    if BYTE < kind <= I64:
-        number, at = (data[at], at + 1) if data[at] < 0x80 else _number(data, at)
-        return (number >> 1) ^ -(number & 1), at
-    if kind == STRUCT:
-        return _struct(data, at)
-    if kind == BINARY:
-        size, at = _number(data, at)
-        return data[at : at + size], at + size
-    if kind in (LIST, SET):
-        (count, inner), at = _list_header(data, at)
-        items = []
-        for _ in range(count):
-            item, at = _value(data, at, inner)
-            items.append(item)
-        return items, at
-    if kind in (TRUE, FALSE, BYTE, DOUBLE):
-        return data[at], at + (8 if kind == DOUBLE else 1)
-    raise TypeError
-
-
-def _struct(data: bytes, at: int, until: int | None = None) -> tuple[Struct, int]:
-    """With `until`, it stops at the value of that field."""
-    fields: Struct = {}
-    number = 0
-    while byte := data[at]:
-        kind = byte & 15
-        number, at = (number + (byte >> 4), at + 1) if byte > 15 else _value(data, at + 1, I64)
-        if number == until:
-            return fields, at
-        fields[number], at = (kind == TRUE, at) if kind <= FALSE else _value(data, at, kind)
-    return fields, at + 1
-
-
-def _find_groups(data: bytes, at: int) -> tuple[Struct, int]:
-    return _struct(data, at, until=ROW_GROUPS)
