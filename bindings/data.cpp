@@ -90,7 +90,8 @@ void bind_reading(nb::module_& module) {
       .def_ro("tokens", &TokenFileHeader::tokens)
       .def_ro("largest_id", &TokenFileHeader::largest_id)
       .def_ro("longest_whole", &TokenFileHeader::longest_whole)
-      .def_ro("parts", &TokenFileHeader::parts);
+      .def_ro("parts", &TokenFileHeader::parts)
+      .def_ro("notes_bytes", &TokenFileHeader::notes_bytes);
 
   nb::class_<Document>(module, "Document")
       .def_prop_ro("tokens", [](const Document& document) { return document.tokens.size(); })

@@ -35,6 +35,7 @@ class TokenFileHeader:
     largest_id: int
     longest_whole: int
     parts: int
+    notes_bytes: int
 
 class Document:
     tokens: int

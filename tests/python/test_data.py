@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from tiercel import UserError
-from tiercel.dataset import json_rows, rows, table_rows, text_file
+from tiercel.dataset import rows, table_rows, text_file
 from tiercel.decoding import decode
 from tiny import (
     END,
@@ -253,7 +253,7 @@ def test_skipping_loses_only_what_is_broken(tmp_path, model):
     [("a.jsonl", '{"text": "%s"}\n'), ("a.json", '[{"text": "%s"}]'), ("a.csv", 'text\n"%s"\n')],
 )
 def test_a_record_past_the_limit_is_refused(tmp_path, model, monkeypatch, name, form):
-    for module in (rows, text_file, json_rows, table_rows):
+    for module in (rows, text_file, table_rows):
         monkeypatch.setattr(module, "MOST_RECORD_CHARS", 150_000)
     (tmp_path / name).write_text(form % ("word " * 29_000))
     assert read_documents(model, tmp_path / name) == expected(["word " * 29_000])

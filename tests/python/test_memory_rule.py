@@ -15,6 +15,8 @@ from fake_hub import serving
 from measured import MIB, advised_bytes, run_measured, train_arguments
 from tiercel import _engine
 from tiercel.dataset.extents import JsonEnds, RowEnds
+from tiercel.dataset.notes import Notes
+from tiercel.dataset.packed import PackedNames
 from tiny import make_tokenizer, read_documents, write_model, write_records
 
 TINY_BUDGET = 44 * MIB
@@ -93,6 +95,13 @@ def test_one_long_record_is_refused_once_and_near_its_need(model, tmp_path):
     assert figure < 2 * finished.peak_bytes
 
 
+def test_a_long_list_is_not_taken_for_text_without_a_boundary(model, tmp_path):
+    record = {"text": "A few words.", "flags": [None, True, 1.0] * 100_000}
+    data = write_as(tmp_path / "a.jsonl", [record], separators=",:")
+    _, finished, figure = check_one_refusal(["data", model, data], 36 * MIB)
+    assert figure < 2.5 * finished.peak_bytes
+
+
 @pytest.mark.parametrize("command", ["eval", "generate", "audit", "data"])
 def test_every_command_refuses_once(model, texts, tmp_path, command):
     rest = {
@@ -108,6 +117,29 @@ def test_every_command_refuses_once(model, texts, tmp_path, command):
 def test_the_figure_covers_local_ranks(model, texts, tmp_path):
     arguments = train_arguments(model, texts, out=tmp_path, ranks=2, no_cache=True, **BRIEFLY)
     check_one_refusal(arguments)
+
+
+def test_an_adapter_s_figure_covers_a_tokenizer_that_the_data_does_not_need(model, tmp_path):
+    data = write_records(tmp_path / "a.jsonl", [record_of("ids", 200)] * 4)
+    arguments = train_arguments(model, data, out=tmp_path / "out", lora=2, **BRIEFLY)
+    check_one_refusal(arguments, 38 * MIB)
+
+
+def test_the_names_that_a_prepared_set_lists_count(model, tmp_path):
+    writer = _engine.TokenFileWriter(tmp_path / "a.tokens")
+    writer.append([5, 6, 7], b"")
+    writer.end_document(0, 1, False)
+    writer.finish(Notes(PackedNames(f"texts/{n}.txt" for n in range(300_000))).dump())
+    refused, _, _ = check_one_refusal(["data", model, tmp_path / "a.tokens"])
+    assert "the names of the data's files" in refused.stderr
+
+
+def test_compiling_a_template_takes_no_more_than_is_left(model, tmp_path):
+    data = write_records(tmp_path / "a.jsonl", [record_of("chat", 50)])
+    template = "{{ 'a' | center(60 * 10**6) }}"
+    refused = run_measured(["data", model, data, "--chat-template", template, "--memory", "84MiB"])
+    assert "to compile within this --memory" in refused.stderr
+    assert refused.peak_bytes <= 84 * MIB
 
 
 def test_many_row_groups_and_a_large_unread_column_stay_small(model, tmp_path):

@@ -12,6 +12,7 @@ import pytest
 
 import tiercel
 from tiercel import UserError, _engine
+from tiercel.budget import Budget
 from tiercel.dataset import template_limits
 from tiercel.dataset.template import ChatTemplate
 from tiercel.dataset.template_limits import Limits
@@ -75,7 +76,9 @@ HOSTILE = {
 
 
 def render(source, chat=CHAT):
-    return ChatTemplate("the template T", {"default": source}, {}, "").render(chat, {})
+    return ChatTemplate("the template T", {"default": source}, {}, "", Budget(None)).render(
+        chat, {}
+    )
 
 
 @pytest.fixture
@@ -100,7 +103,7 @@ def test_a_hostile_template_is_refused_by_name_and_limit(kind, request):
 
 @pytest.mark.parametrize("kind", ["+", "small values", "printing a vast list"])
 def test_python_s_own_count_of_the_memory_stays_within_the_limit(kind):
-    template = ChatTemplate("T", {"default": HOSTILE[kind][0]}, {}, "")
+    template = ChatTemplate("T", {"default": HOSTILE[kind][0]}, {}, "", Budget(None))
     tracemalloc.start()
     try:
         with pytest.raises(UserError, match=MEMORY):
@@ -158,7 +161,8 @@ def test_an_operation_that_nothing_can_stop_ends_the_process_with_the_reason():
         "import resource, sys; resource.setrlimit(resource.RLIMIT_CPU, (20, 20))\n"
         "from tiercel.dataset import template, template_limits as limits\n"
         "limits.RENDERING = limits.Limits(0.1, 16)\n"
-        "template.ChatTemplate('T', {'default': sys.argv[1]}, {}, '').render([], {})"
+        "from tiercel.budget import Budget\n"
+        "template.ChatTemplate('T', {'default': sys.argv[1]}, {}, '', Budget(None)).render([], {})"
     )
     command = [sys.executable, "-c", program, VAST_COMPARISON]
     result = subprocess.run(command, capture_output=True, text=True)

@@ -49,7 +49,7 @@ def audit(model: str | os.PathLike[str], data: dataset.Names, **options: object)
                 chosen.canary_file, source.adapter or source.folder, reporter.warning
             ),
             listing=drafts.listing,
-            scratch=cleanup.enter_context(scratch.token_file(chosen.out)),
+            scratch=cleanup.enter_context(scratch.token_file(dataset.token_folder(chosen.out))),
         )
         _engine.check_audit(values)
         models = [source, base] if base else [source]
@@ -69,8 +69,9 @@ def audit(model: str | os.PathLike[str], data: dataset.Names, **options: object)
             records += _engine.TokenFile(tokens.path).header.documents
         tokenizer = find_tokenizer(source, budget)
         values |= _about_text(tokenizer, stop_ids)
-        work.admit_engine(records=records, **values)
-        values |= {"fetch_weights": work.fetch_weights, "ram_file_bytes": work.ram_file_bytes()}
+        work.admit_engine(longest_prompt=0, records=records, **values)
+        values["fetch_weights"] = work.fetch_weights
+        values["ram_file_bytes"] = work.ram_file_bytes(records)
         found: dict[str, Any] = json.loads(_engine.audit(values, AuditReporter(reporter)))
 
         found["model"] = _in_utf8(os.fspath(model))

@@ -210,7 +210,7 @@ class Documents:
         arguments = self._options.template_arg or {}
         check_arguments(sources, arguments)
         name = template_name(self._model.name, self._options.chat_template)
-        template = ChatTemplate(name, sources, named | arguments, self._date)
+        template = ChatTemplate(name, sources, named | arguments, self._date, self._budget)
         markers = Markers(self._tokenizer, own_stop_ids(self._model))
         options = self._options
         chats = Chats(template, markers, self._boundaries, options.train_on, options.drop or ())

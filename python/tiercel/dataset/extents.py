@@ -22,11 +22,12 @@ def width_of(text: str) -> int:
 
 
 def extend(extent: Extent, text: str) -> Extent:
-    escapes = text.count("\\u")
+    escaped = text.replace("\\\\", "")  # An escaped backslash starts no escape.
+    escapes = escaped.count("\\u")
     extent.chars += len(text)
     extent.width = max(extent.width, width_of(text))
-    extent.value_chars += len(text) - 5 * (escapes - text.count("\\\\u"))
-    escaped_width = 1 if not escapes else 4 if ESCAPED_PAIR.search(text) else 2
+    extent.value_chars += len(text) - 5 * escapes
+    escaped_width = 1 if not escapes else 4 if ESCAPED_PAIR.search(escaped) else 2
     extent.value_width = max(extent.value_width, extent.width, escaped_width)
     extent.values += len(VALUE.findall(text)) + text.count("\n")
     extent.containers += len(CONTAINER.findall(text))

@@ -26,7 +26,8 @@ class Prompter:
             arguments = options.template_arg or {}
             variables = self._tokenizer.named | arguments
             name = template_name(model.name, options.chat_template)
-            self._template = ChatTemplate(name, sources, variables, date_for(sources, options))
+            date = date_for(sources, options)
+            self._template = ChatTemplate(name, sources, variables, date, budget)
             markers = Markers(self._tokenizer, own_stop_ids(model))
             stops.add(markers.ids.get(Habits(self._template, markers, [], {}).stop))
         self.has_template = self._template is not None

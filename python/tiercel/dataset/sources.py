@@ -111,7 +111,7 @@ def _source(name: str, weight: float | None) -> Source:
     def is_taken(file: str) -> bool:
         return bool(format_of(file)) and not (has_records and _is_about_records(file))
 
-    if not (files := PackedPaths(filter(is_taken, found))):
+    if not (files := PackedPaths(file for file in found if is_taken(file))):
         raise UserError(f"{name} has no data. Give files that end in {KNOWN}.")
     _check_nothing_is_missed(name, found, files)
     others = PackedNames(

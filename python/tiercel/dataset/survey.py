@@ -19,9 +19,8 @@ from tiercel.dataset.records import Broken
 from tiercel.dataset.rows import MOST_RECORD_CHARS, SMALL_CHARS, Reading
 from tiercel.dataset.sources import Source, format_of
 from tiercel.dataset.text_file import ByteFile, RecordNeed, TextFile, seekable
-from tiercel.dataset.tokens import token_folder
+from tiercel.dataset.tokens import need_of_names, token_folder
 from tiercel.memory import needs
-from tiercel.memory.needs import Need
 from tiercel.options.data import DataOptions
 
 BLOCK_CHARS = 1 << 12
@@ -30,7 +29,8 @@ TEMPLATE_TOKENS = 512
 USUAL_ROW_TOKENS = 1024
 MOST_KEYS = 1000
 KEY = re.compile(r'"([^"\\]{1,100})"\s*:')
-NUMBERS = re.compile(r"[-\d\s,\[\]]*")
+NO_TEXT = re.compile(r"\w{0,4}(?:[-\d\s,.\[\]]|true|false|null)*+\w{0,4}")
+"""A stretch of a list, such as a mask. No tokenizer gets to see it."""
 CELL = re.compile(r'[^,\t;|\n"]+')
 
 
@@ -41,8 +41,8 @@ class Survey:
     reading_bytes: int = 0
     """The most that any one file needs."""
     libraries: set[str] = field(default_factory=set)
-    names: Need = field(default_factory=lambda: needs.file_names(0, 0))
-    name_bytes: int = 0
+    names_bytes: int = 0
+    """To write or read the list of files. A quarter of it stays."""
     tokens: int = 0
     examples: int = 0
     longest_whole: int = 0
@@ -63,8 +63,7 @@ def survey_data(sources: Sequence[Source], options: DataOptions | None) -> Surve
     for file in chain.from_iterable(source.files for source in sources):
         surveyor.add(file)
     survey = surveyor.survey
-    survey.name_bytes = sum(source.files.names.size for source in sources)
-    survey.names = needs.file_names(sum(len(source.files) for source in sources), survey.name_bytes)
+    survey.names_bytes = need_of_names(sources).bytes
     survey.examples += survey.tokens // USUAL_ROW_TOKENS
     return survey
 
@@ -122,7 +121,8 @@ class _Surveyor:
         start = json_rows.read_start(file) if kind == "json" else file.read_block()
         starts = (start[at : at + BLOCK_CHARS] for at in range(0, len(start), BLOCK_CHARS))
         runs = _Runs()
-        blocks = map(runs.add, chain(starts, iter(lambda: file.read_block(BLOCK_CHARS), "")))
+        rest = iter(lambda: file.read_block(BLOCK_CHARS), "")
+        blocks: Iterator[str] = map(runs.add, chain(starts, rest))
         if kind == "text":
             size = sum(map(_size_of, blocks))
             self._note_records("text", runs.need_bytes, 1, size, 0)
@@ -235,7 +235,7 @@ class _Runs:
         self._size = self._longest = 0
 
     def add(self, block: str) -> str:
-        is_broken = has_likely_cut(block) or ("," in block and NUMBERS.fullmatch(block))
+        is_broken = has_likely_cut(block) or ("," in block and NO_TEXT.fullmatch(block))
         self._size = 0 if is_broken else self._size + _size_of(block)
         self._longest = max(self._longest, self._size)
         return block

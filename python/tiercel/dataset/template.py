@@ -7,6 +7,7 @@ from typing import Any
 
 from jinja2 import Template
 
+from tiercel.budget import Budget
 from tiercel.dataset.records import Broken, Message
 from tiercel.dataset.rows import MOST_RECORD_CHARS, TOO_LONG
 from tiercel.dataset.sandbox import compile_template
@@ -31,13 +32,13 @@ class Unrendered(Broken):
 
 class ChatTemplate:
     def __init__(
-        self, name: str, sources: Mapping[str, str], variables: Variables, date: str
+        self, name: str, sources: Mapping[str, str], variables: Variables, date: str, budget: Budget
     ) -> None:
         """`variables` are the tokenizer's named tokens and the user's arguments."""
         self.source = sources["default"]
         self.all_sources = self.source + sources.get("tool_use", "")
         self.has_read_date = False
-        self._guard = Guard(name)
+        self._guard = Guard(name, budget)
         self._plain, self._with_tools = (
             self._guard.compile(partial(compile_template, source))
             for source in (self.source, sources.get("tool_use", self.source))

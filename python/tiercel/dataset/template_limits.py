@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from tiercel import _engine
+from tiercel.budget import Budget
 from tiercel.dataset.records import Unsupported
 from tiercel.errors import UserError
 
@@ -29,14 +30,15 @@ class OverLimit(Unsupported, UserError):
 
 
 class Guard:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, budget: Budget) -> None:
         """`name` says which template it is, as in "the chat template of MODEL"."""
         self._name = name
+        self._budget = budget
         self._stuck = self._refusal("is stuck in one operation, past its limit of CPU time")
         self._stuck = self._stuck.encode(errors="backslashreplace").decode()
 
     def compile(self, work: Callable[[], Result]) -> Result:
-        return self._call(work, COMPILING, "to compile")
+        return self._call_within_budget(work, COMPILING, "to compile")
 
     def render(self, work: Callable[[], Result], chat: object) -> Result:
         try:
@@ -45,7 +47,15 @@ class Guard:
             # Measuring each chat beforehand would cost as much as rendering it.
             if (limits := _limits_for(chat)) == RENDERING:
                 raise
-        return self._call(work, limits, "for a chat of this size")
+        return self._call_within_budget(work, limits, "for a chat of this size")
+
+    def _call_within_budget(
+        self, work: Callable[[], Result], limits: Limits, purpose: str
+    ) -> Result:
+        """The budget has set aside the usual limit of memory. More is given only if it is spare."""
+        if (mib := max(self._budget.spare_bytes() >> 20, RENDERING.mib)) < limits.mib:
+            limits, purpose = limits._replace(mib=mib), f"{purpose} within this --memory"
+        return self._call(work, limits, purpose)
 
     def _call(self, work: Callable[[], Result], limits: Limits, purpose: str) -> Result:
         try:

@@ -2,7 +2,7 @@
 
 import gc
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -18,10 +18,13 @@ from tiercel.dataset.tokenizer import ModelTokenizer
 from tiercel.errors import RunError, UserError
 from tiercel.hub import ModelSource
 from tiercel.memory import needs
+from tiercel.memory.needs import Need
 from tiercel.options.data import DataOptions, Template
 from tiercel.report import Reporter, counted
 
 UNREAD_SHOWN = 12
+SHORT_NAME_BYTES = 12
+"""Such as "a/1.txt", in a list of JSON."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ def token_file(
         for remark in source.remarks:
             reporter.display.say(f"Files    {remark}")
     path, count = sources[0].files.first, sum(len(source.files) for source in sources)
-    budget.admit(needs.file_names(count, sum(source.files.names.size for source in sources)))
+    budget.admit(need_of_names(sources))
     with ExitStack() as cleanup:
         try:
             if count == 1 and format_of(path) == "prepared":
@@ -79,6 +82,17 @@ def token_folder(out: Path | None = None) -> Path:
     from tiercel.dataset.cache import private_folder
 
     return _engine.folder_on_disk(out or private_folder() or Path(tempfile.gettempdir()))
+
+
+def need_of_names(sources: Sequence[Source]) -> Need:
+    """Those of the files, and those that prepared sets list."""
+    files = (file for source in sources for file in source.files.names)
+    prepared = (Path(file) for file in files if format_of(file) == "prepared")
+    listed_bytes = sum(_engine.TokenFile(file).header.notes_bytes for file in prepared)
+    return needs.file_names(
+        sum(len(source.files) for source in sources) + listed_bytes // SHORT_NAME_BYTES,
+        sum(source.files.names.size for source in sources) + listed_bytes,
+    )
 
 
 def _check_prepared(

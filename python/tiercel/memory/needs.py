@@ -74,7 +74,7 @@ def downloading() -> Need:
 
 def file_names(count: int, name_bytes: int) -> Need:
     """A token file lists its sources, as JSON."""
-    return Need(64 * count + 4 * name_bytes, f"the names of {count:,} files")
+    return Need(64 * count + 4 * name_bytes, "the names of the data's files")
 
 
 def tokenizer(file: Path) -> Need:
@@ -156,6 +156,11 @@ def ram_file(more_bytes: int, path: Path) -> Need:
 def token_file_bytes(tokens: int, records: int) -> int:
     """Its table of records is written twice."""
     return 4 * tokens + 64 * records
+
+
+def audit_listing_bytes(records: int) -> int:
+    """A line of JSON for each, with its scores and its file's name."""
+    return 512 * records
 
 
 def merging() -> Need:

@@ -65,7 +65,6 @@ class Work:
         self._start_bytes = self.budget.used_bytes()
         self._loaded = {name for name in needs.LIBRARIES if not needs.library(name, "").bytes}
         self._remedies = ""
-        self._is_last_stage = False
         return self
 
     def __exit__(
@@ -73,13 +72,10 @@ class Work:
     ) -> None:
         if not isinstance(error, Shortage):
             return
-        need, total_bytes = error.need, error.total_bytes
-        if not self._is_last_stage:
-            traceback.clear_frames(trace)  # They hold the tokenizer, and perhaps a large record.
-            gc.collect()
-            _engine.return_free_memory()
-            total_bytes = max(total_bytes, self._forecast())
-        raise self._refusal(need, total_bytes + needs.VARIATION_BYTES) from None
+        traceback.clear_frames(trace)  # They hold the tokenizer, and perhaps a large record.
+        gc.collect()
+        _engine.return_free_memory()
+        raise self._refusal(error.need, max(error.total_bytes, self._forecast())) from None
 
     def admit_engine(self, longest_prompt: int = 0, records: int = 0, **known: object) -> None:
         """Once the data is tokenized, and before weights are downloaded.
@@ -87,21 +83,34 @@ class Work:
         Training and evaluation are otherwise left to refuse by themselves, with the exact figure.
         """
         assert self.stage is not None
-        self.values = self.values | {name: v for name, v in known.items() if v is not None}
-        self._is_last_stage = True
-        out = self.values.get("out")
-        is_in_ram = isinstance(out, Path) and _engine.is_in_ram(out)
-        if self._downloads() or is_in_ram or self.stage in (AUDIT, MERGING):
-            self.budget.admit(self._last_need(longest_prompt, records))
+        if not (self._downloads() or self._writes_to_ram() or self.stage in (AUDIT, MERGING)):
+            return
+        values = self.values | {name: value for name, value in known.items() if value is not None}
+        need = self._last_need(values, longest_prompt, records)
+        if not self.budget.has_room(need):
+            # An adapter's new tokens are found with the tokenizer, which may not have been loaded.
+            tokenizer = self._tokenizer_bytes() if values.get("lora") else 0
+            raise self._refusal(need, self.budget.used_bytes() + max(need.bytes, tokenizer))
 
     def fetch_weights(self) -> None:
         for model in self._with_weights():
             for file in model.fetch_weights():
                 self.budget.count_file(file)
 
-    def ram_file_bytes(self) -> int:
-        """With the weights that are still to be downloaded."""
-        return self.budget.file_bytes() + self._download_bytes()
+    def ram_file_bytes(self, records: int) -> int:
+        """With the weights that are still to be downloaded, and the lines still to be written."""
+        return self.budget.file_bytes() + self._download_bytes() + self._listing_bytes(records)
+
+    def _writes_to_ram(self) -> bool:
+        out = self.values.get("out")
+        return isinstance(out, Path) and _engine.is_in_ram(out)
+
+    def _listing_bytes(self, records: int) -> int:
+        return needs.audit_listing_bytes(records) * (self.stage is AUDIT and self._writes_to_ram())
+
+    def _tokenizer_bytes(self) -> int:
+        files = (model.tokenizer_folder / "tokenizer.json" for model in self.models)
+        return max((needs.tokenizer(file).bytes for file in files if file.is_file()), default=0)
 
     def _with_weights(self) -> Sequence[ModelSource]:
         return () if self.stage is None or self.values.get("from_scratch") else self.models
@@ -113,9 +122,9 @@ class Work:
         """What they will take of memory, if the hub's cache is in RAM."""
         return sum(m.weight_bytes() for m in self._downloads() if _engine.is_in_ram(m.folder))
 
-    def _last_need(self, longest_whole: int, examples: int) -> Need:
+    def _last_need(self, values: dict[str, object], longest_whole: int, examples: int) -> Need:
         """Of downloading the weights, and of the engine."""
-        need = self._engine_need(longest_whole, examples)
+        need = self._engine_need(values, longest_whole, examples)
         if not self._downloads():
             return need
         if kept := self._download_bytes():
@@ -123,13 +132,14 @@ class Work:
         need = max(need, needs.downloading())
         return need._replace(bytes=need.bytes + kept)
 
-    def _engine_need(self, longest_whole: int, examples: int) -> Need:
+    def _engine_need(self, values: dict[str, object], longest_whole: int, examples: int) -> Need:
         assert self.stage is not None
         host_ranks = self.budget.host_ranks or self.ranks
         outline = _engine.JobOutline(self.ranks, host_ranks, longest_whole, examples)
-        least = self.stage.least(self.values, outline)
+        least = self.stage.least(values, outline)
         self._remedies = least.remedies
         needed = least.bytes + self.stage.more_bytes + self.stage.bytes_per_record * examples
+        needed += self._listing_bytes(examples)
         if self.budget.limit_bytes is None:
             needed -= least.written_bytes
         if self.ranks > 1 and self.budget.host_ranks is None:
@@ -147,19 +157,17 @@ class Work:
             survey = survey_prompt(self.prompt)
         else:
             survey = survey_data(self.sources, self.options)
-        held = self._start_bytes + needs.LEFT_BY_TOKENIZING_BYTES + self._ram_file_bytes(survey)
+        held = self._start_bytes + needs.LEFT_BY_TOKENIZING_BYTES + self._token_file_bytes(survey)
         held += sum(needs.LIBRARIES[name] for name in survey.libraries - self._loaded)
-        files = [model.tokenizer_folder / "tokenizer.json" for model in self.models]
-        tokenizers = [needs.tokenizer(file).bytes for file in files if file.is_file()]
-        tokenizer = max(tokenizers, default=0)
+        tokenizer = self._tokenizer_bytes()
         reading = held + tokenizer + self._working_bytes(survey)
         if self.stage is None:
             return reading
-        engine = self._last_need(survey.longest_whole, survey.examples).bytes
+        engine = self._last_need(self.values, survey.longest_whole, survey.examples).bytes
         engine += held + (
             tokenizer if self.stage.keeps_tokenizer else needs.LIBRARIES["tokenizers"]
         )
-        engine += survey.names.bytes if self.stage is AUDIT else survey.name_bytes
+        engine += survey.names_bytes // (1 if self.stage is AUDIT else 4)
         if engine < reading:
             self._remedies = ""
         elif survey.longest_whole > 1024 and self.options and "seq_len" not in self.values:
@@ -169,25 +177,27 @@ class Work:
         return max(reading, engine)
 
     def _working_bytes(self, survey: "Survey") -> int:
-        largest = survey.reading_bytes + survey.names.bytes
+        largest = survey.reading_bytes + survey.names_bytes
         template = needs.template().bytes if "jinja2" in survey.libraries else 0
         # With that much to spare, further threads are started, and they stay.
-        threads = getattr(self.options, "threads", None) or _engine.usable_cores()
+        threads = getattr(self.options, "threads", None) or _engine.default_threads()
         started = min((threads - 1) * needs.THREAD_BYTES, largest // 3)
         return needs.tokenizing().bytes + max(template, largest + started)
 
-    def _ram_file_bytes(self, survey: "Survey") -> int:
+    def _token_file_bytes(self, survey: "Survey") -> int:
         if not _engine.is_in_ram(self.token_folder or token_folder()):
             return 0
         copies = 2 if self.values.get("canaries") else 1
         return copies * needs.token_file_bytes(survey.tokens, survey.examples) + survey.copy_bytes
 
     def _refusal(self, need: Need, total_bytes: int) -> UserError:
+        total_bytes += needs.VARIATION_BYTES
         limit = self.budget.limit_bytes
         usable = self.budget.used_bytes() + _engine.available_memory_bytes()
         mib = math.ceil(total_bytes / MIB)
         if limit is not None and limit <= usable:
-            cause = f"--memory {_engine.format_bytes(limit)} is too small for {need.purpose}."
+            purpose = "starting" if limit < self._start_bytes else need.purpose
+            cause = f"--memory {_engine.format_bytes(limit)} is too small for {purpose}."
         else:
             cause = (
                 f"{_engine.format_bytes(usable)} of free memory is too little for {need.purpose}."

@@ -57,7 +57,8 @@ LeastMemory least_for(const TrainOptions& options, const JobOutline& outline,
                       const MemoryDemand& demand, const std::filesystem::path& default_scratch) {
   std::vector<std::string> paths = options.offload;
   if (paths.empty()) paths = {folder_on_disk(default_scratch / "")};
-  const int threads = options.threads.value_or(ceil_div(usable_cores(), outline.host_ranks));
+  const int threads = options.threads.value_or(
+      outline.host_ranks == 1 ? default_threads() : ceil_div(usable_cores(), outline.host_ranks));
   int64_t bytes = make_cpu_backend({threads})->workspace_bytes(demand.workload) +
                   transfer_bytes(outline) + kOpeningBytes +
                   kOpeningBytesPerChunk * std::ssize(demand.state);
