@@ -110,6 +110,11 @@ TEST(S3Client, GivesUpAfterItsAttempts) {
             "the server answered 500 InternalError (tried 4 times)");
 }
 
+TEST(S3Client, GivesAThrottledRequestTwiceTheAttempts) {
+  ScriptedServer server(std::vector(9, answer(503, "<Code>SlowDown</Code>")));
+  EXPECT_EQ(server.client->run({.key = "k", .patience = kQuick}).attempts, 8);
+}
+
 TEST(S3Client, NeitherRetriesARefusalNorRepeatsItsText) {
   ScriptedServer server({answer(403, "<Code>InvalidAccessKeyId</Code><Message>KEYID</Message>")});
   EXPECT_EQ(server.client->run({.key = "k", .patience = kQuick}).problem(),

@@ -123,13 +123,16 @@ class CurlClient final : public S3Client {
     detach(*call);
     const Patience& patience = call->request.patience;
     if (result == CURLE_OPERATION_TIMEDOUT) ++call->stalls;
-    if (call->cancelled || call->attempts >= patience.attempts || call->stalls >= kMostStalls ||
+    // While S3 adapts to a new load, it refuses a share of all requests for many minutes.
+    const int most_attempts = response.is_throttled() ? 2 * patience.attempts : patience.attempts;
+    if (call->cancelled || call->attempts >= most_attempts || call->stalls >= kMostStalls ||
         !(may_be_renewed || is_worth_retrying(result, response))) {
       return complete(call, std::move(response));
     }
     // Random, so that requests which failed together do not come back together.
+    const int doublings = std::min(call->attempts, patience.attempts) - 1;
     const double most_seconds =
-        std::min(std::ldexp(patience.first_wait_seconds, call->attempts - 1), kLongestWaitSeconds);
+        std::min(std::ldexp(patience.first_wait_seconds, doublings), kLongestWaitSeconds);
     call->due_seconds =
         clock_.seconds() + most_seconds * std::uniform_real_distribution(0.5, 1.0)(random_);
   }

@@ -6,7 +6,7 @@ std::string remedy_for(const S3Response& response, const S3Keyring& keyring) {
   const std::string code = response.error_code();
   if (response.status == 0)
     return "Check the network, the store, and AWS_ENDPOINT_URL and AWS_CA_BUNDLE.";
-  if (response.status == 429 || response.status == 503) {
+  if (response.is_throttled()) {
     return "The store is busy or down. If it throttles this run, give the path a lower rate=.";
   }
   if (response.status == 507 || code.find("Quota") != std::string::npos) {

@@ -13,7 +13,7 @@ namespace tiercel {
 
 /// How long to go on trying.
 struct Patience {
-  int attempts = 3;
+  int attempts = 3;                 ///< A request that is throttled gets twice as many.
   double first_wait_seconds = 0.2;  ///< The most before the second attempt. It then doubles.
   int stall_seconds = 30;           ///< An attempt that moves next to nothing for so long fails.
 };
@@ -38,6 +38,7 @@ struct S3Response {
   int attempts = 0;
 
   bool ok() const { return status >= 200 && status < 300; }
+  bool is_throttled() const { return status == 429 || status == 503; }
   /// S3's name for the error, such as "NoSuchBucket", or an empty string.
   std::string error_code() const;
   /// By its lower-case name. Empty if there is none.
