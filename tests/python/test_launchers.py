@@ -90,6 +90,23 @@ def test_sigterm_to_every_process_saves(small_run):
     assert small_run.saved_steps() == [small_run.steps_taken()]
 
 
+def test_the_mpi_library_takes_over_no_signal_that_stops_a_run():
+    script = """if True:
+        import signal
+        from tiercel import _engine, stopping
+        numbers, received = [signal.SIGINT, *stopping.STOP_SIGNALS], []
+        for number in numbers:
+            signal.signal(number, lambda number, _: received.append(number))
+        job = _engine.Job()
+        for number in numbers:
+            signal.raise_signal(number)
+        job.leave()
+        assert received == numbers, received
+    """
+    result = jobs.run([*jobs.launcher(1), sys.executable, "-c", script])
+    assert result.returncode == 0, result.stderr[-1000:]
+
+
 def test_mpirun_passes_on_sigusr1_and_the_ranks_save(small_run):
     with small_run.training(jobs.launcher(2) + small_run.command(steps=FOR_EVER)) as (process, _):
         process.send_signal(signal.SIGUSR1)

@@ -10,6 +10,7 @@ import tiercel
 from jobs import TIERCEL
 from measured import MIB, train_arguments
 from reference import OPTIONS, VARIANTS, Case, make_model, make_records, write_records
+from tiercel import _engine
 
 SHORT = OPTIONS | {"steps": 2}
 
@@ -75,6 +76,8 @@ def test_an_impossible_count_is_refused(case, tmp_path, options, words):
     [({"ranks": 3}, "--ranks is 3, but mpirun started 2"), ({"stpes": 1}, "unrecognized")],
 )
 def test_a_mistake_under_a_launcher_is_printed_once(command, options, words):
+    if "stpes" in options and "hydra" in _engine.mpi_launcher().name:
+        pytest.skip("MPICH lets tasks outlive one that exits before it has joined")
     result = jobs.run(jobs.launcher(2) + command(**options))
     assert result.returncode == 2
     assert result.stderr.count(words) == result.stderr.count("error:") == 1

@@ -16,8 +16,9 @@ from reference import OPTIONS, Case
 from tiercel import _engine
 
 PROMISED_SECONDS = 30
-# MPICH's launcher kills a dead rank's peers without warning, so they cannot clean up.
 IS_OPEN_MPI = "hydra" not in _engine.mpi_launcher().name
+# The other launchers kill a dead rank's peers before they can clean up.
+IS_OPEN_MPI_4 = _engine.mpi_launcher().name == "orterun"
 
 
 @dataclass
@@ -83,8 +84,9 @@ def test_a_killed_rank_stops_the_others(running):
         code, lines = job.ending()
     assert code == 1
     assert len(lines) == 1 and lines[0].startswith("error: rank 1 was killed by SIGKILL")
-    assert len(job.scratch()) == 1 or not IS_OPEN_MPI
-    assert job.outputs() == ["metrics.jsonl"]
+    if IS_OPEN_MPI_4:
+        assert len(job.scratch()) == 1
+        assert job.outputs() == ["metrics.jsonl"]
 
 
 def test_a_killed_rank_stops_the_others_under_a_launcher(running):
@@ -94,7 +96,8 @@ def test_a_killed_rank_stops_the_others_under_a_launcher(running):
     assert code != 0
     assert sum(line.startswith("error:") for line in lines) <= 1
     if IS_OPEN_MPI:
-        assert sum("rank 1" in line and "signal 9" in line for line in lines) == 1
+        assert len(re.findall(r"rank 1 .*? exited on signal 9", " ".join(lines))) == 1
+    if IS_OPEN_MPI_4:
         assert len(job.scratch()) == 1
 
 

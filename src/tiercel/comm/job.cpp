@@ -3,8 +3,10 @@
 #include <sys/utsname.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <chrono>
+#include <csignal>
 #include <cstdlib>
 #include <future>
 #include <numeric>
@@ -16,6 +18,7 @@
 #include "tiercel/comm/progress.h"
 #include "tiercel/core/cpus.h"
 #include "tiercel/core/interruption.h"
+#include "tiercel/core/outage.h"
 #include "tiercel/core/units.h"
 
 namespace tiercel {
@@ -170,8 +173,9 @@ JobOptions with_default_limits(JobOptions options) {
   if (options.collective_timeout_seconds == 0) {
     options.collective_timeout_seconds = default_collective_timeout_seconds();
   }
-  if (options.peer_timeout_seconds == 0)
+  if (options.peer_timeout_seconds == 0) {
     options.peer_timeout_seconds = default_peer_timeout_seconds();
+  }
   return options;
 }
 
@@ -196,7 +200,24 @@ void await_joining(double limit_seconds, Condition has_joined) {
   }
 }
 
+/// The libraries under MPI take over signals that ask a run to stop. UCX, for one, makes SIGHUP
+/// switch on its debug log.
+class StopHandlers {
+ public:
+  StopHandlers() {
+    for (size_t i = 0; i < kSignals.size(); ++i) sigaction(kSignals[i], nullptr, &handlers_[i]);
+  }
+  void restore() const {
+    for (size_t i = 0; i < kSignals.size(); ++i) sigaction(kSignals[i], &handlers_[i], nullptr);
+  }
+
+ private:
+  static constexpr std::array kSignals{SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU};
+  std::array<struct sigaction, kSignals.size()> handlers_{};
+};
+
 std::unique_ptr<Transport> open_transport(double limit_seconds) {
+  const StopHandlers programs_handlers;
   MpiModule& module = load_mpi_module();
   last_limit_seconds = limit_seconds;
   const auto explained = [](auto call) {
@@ -206,7 +227,11 @@ std::unique_ptr<Transport> open_transport(double limit_seconds) {
       throw RunError("could not join the job: {}", error.what());
     }
   };
-  await_joining(limit_seconds, [&] { return explained([&] { return module.start(); }); });
+  await_joining(limit_seconds, [&] {
+    const bool has_started = explained([&] { return module.start(); });
+    programs_handlers.restore();
+    return has_started;
+  });
 
   Transport::Request opened = 0;
   std::unique_ptr<Transport> transport = explained([&] { return module.open(opened); });
@@ -225,7 +250,8 @@ std::unique_ptr<Transport> open_transport(double limit_seconds) {
 }  // namespace
 
 double default_collective_timeout_seconds() {
-  return seconds_from("TIERCEL_COLLECTIVE_TIMEOUT", 1800);
+  // A file server that is away blocks a rank without any error, and deserves the same patience.
+  return seconds_from("TIERCEL_COLLECTIVE_TIMEOUT", kDefaultStorageTimeoutSeconds);
 }
 
 double default_peer_timeout_seconds() { return seconds_from("TIERCEL_PEER_TIMEOUT", 20); }

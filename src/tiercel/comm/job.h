@@ -38,7 +38,7 @@ class Job : public Communicator {
   virtual Verdict fail(int exit_code, std::string_view message) = 0;
 };
 
-/// $TIERCEL_COLLECTIVE_TIMEOUT, or half an hour.
+/// $TIERCEL_COLLECTIVE_TIMEOUT, or an hour.
 double default_collective_timeout_seconds();
 /// $TIERCEL_PEER_TIMEOUT, or 20 seconds.
 double default_peer_timeout_seconds();

@@ -197,8 +197,8 @@ void Progress::look_for_trouble() {
     const auto stall = lanes_.stalled_for(0);
     stop(
         RunError("rank {} has given no sign of life for {:g} s while {}{}. It was killed or "
-                 "suspended, or its "
-                 "host or link is down. TIERCEL_PEER_TIMEOUT sets how many seconds to wait",
+                 "suspended, or its host or link is down. TIERCEL_PEER_TIMEOUT sets how many "
+                 "seconds to wait",
                  watch_.watched_rank(), options_.peer_timeout_seconds, stage_,
                  stall ? ", and this rank waited for " + stall->awaited : ""));
   } else if (quiet_seconds_ >= options_.collective_timeout_seconds) {
