@@ -6,6 +6,7 @@ include(GNUInstallDirs)
 set(headers
     comm/cores.h
     comm/job.h
+    core/activity.h
     core/error.h
     data/token_file.h
     engine/evaluation.h

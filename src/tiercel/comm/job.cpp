@@ -41,6 +41,7 @@ class WatchedJob final : public Job {
   WatchedJob(std::unique_ptr<Transport> transport, const JobOptions& options)
       : rank_(transport->rank()),
         ranks_(transport->ranks()),
+        while_waiting_(options.while_waiting),
         progress_(std::move(transport), options),
         hosts_(ranks_) {
     try {
@@ -142,6 +143,7 @@ class WatchedJob final : public Job {
     try {
       while (ended.wait_for(std::chrono::milliseconds(100)) != std::future_status::ready) {
         check_interruption();
+        if (while_waiting_) while_waiting_();
       }
     } catch (...) {
       progress_.cancel();
@@ -154,6 +156,7 @@ class WatchedJob final : public Job {
   int ranks_;
   Grid grid_;
   std::array<std::atomic<int64_t>, 4> bytes_sent_{};
+  std::function<void()> while_waiting_;
   Progress progress_;
   std::vector<std::string> hosts_;
 };
@@ -184,18 +187,19 @@ std::atomic<double> last_limit_seconds = 0;
 
 /// Ranks cannot watch each other yet, so the late one has no name.
 template <typename Condition>
-void await_joining(double limit_seconds, Condition has_joined) {
+void await_joining(const JobOptions& options, Condition has_joined) {
   for (double waited_seconds = 0; !has_joined();) {
-    if (waited_seconds > limit_seconds) {
+    if (waited_seconds > options.collective_timeout_seconds) {
       throw RunError(
           "timed out after {:g} s of waiting for the other ranks to join the job. One of them is "
           "suspended, cannot be reached, or runs something else. If a rank can be so late, set "
           "TIERCEL_COLLECTIVE_TIMEOUT to more seconds",
-          limit_seconds);
+          options.collective_timeout_seconds);
     }
     const Stopwatch turn;
     std::this_thread::sleep_for(std::chrono::duration<double>(pause_seconds(waited_seconds)));
     check_interruption();
+    if (options.while_waiting) options.while_waiting();
     waited_seconds += std::min(turn.seconds(), kLongestGapSeconds);
   }
 }
@@ -216,10 +220,10 @@ class StopHandlers {
   std::array<struct sigaction, kSignals.size()> handlers_{};
 };
 
-std::unique_ptr<Transport> open_transport(double limit_seconds) {
+std::unique_ptr<Transport> open_transport(const JobOptions& options) {
   const StopHandlers programs_handlers;
   MpiModule& module = load_mpi_module();
-  last_limit_seconds = limit_seconds;
+  last_limit_seconds = options.collective_timeout_seconds;
   const auto explained = [](auto call) {
     try {
       return call();
@@ -227,7 +231,7 @@ std::unique_ptr<Transport> open_transport(double limit_seconds) {
       throw RunError("could not join the job: {}", error.what());
     }
   };
-  await_joining(limit_seconds, [&] {
+  await_joining(options, [&] {
     const bool has_started = explained([&] { return module.start(); });
     programs_handlers.restore();
     return has_started;
@@ -236,7 +240,7 @@ std::unique_ptr<Transport> open_transport(double limit_seconds) {
   Transport::Request opened = 0;
   std::unique_ptr<Transport> transport = explained([&] { return module.open(opened); });
   try {
-    await_joining(limit_seconds, [&] {
+    await_joining(options, [&] {
       transport->poll();
       return transport->collect(opened);
     });
@@ -266,7 +270,7 @@ std::unique_ptr<Job> join_job(const JobOptions& options) {
         launch->tasks);
   }
   use_own_cpus();
-  std::unique_ptr<Transport> transport = open_transport(settled.collective_timeout_seconds);
+  std::unique_ptr<Transport> transport = open_transport(settled);
   const int ranks = transport->ranks();
   if (launch && (launch->tasks == 0 ? launch->task >= ranks : launch->tasks != ranks)) {
     throw UserError(

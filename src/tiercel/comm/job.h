@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -49,6 +50,8 @@ struct JobOptions {
   double collective_timeout_seconds = 0;
   /// How long a rank may give no sign of life. 0 is the default above.
   double peer_timeout_seconds = 0;
+  /// Called about ten times a second on a thread that waits for other ranks. It may throw.
+  std::function<void()> while_waiting;
 };
 
 /// Joins the processes that a launcher started, which all call this. Starts MPI the first time, and

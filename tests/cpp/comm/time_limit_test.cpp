@@ -1,6 +1,7 @@
 #include <gtest/gtest.h>
 
 #include <array>
+#include <atomic>
 #include <chrono>
 #include <latch>
 #include <thread>
@@ -15,7 +16,7 @@ namespace {
 using testing::FallSilent;
 using testing::run_watched_thread_job;
 
-constexpr JobOptions kImpatient{.collective_timeout_seconds = 1};
+JobOptions impatient() { return {.collective_timeout_seconds = 1}; }
 
 /// Rank `stuck` does `get_stuck` and stays there until all others have given up `wait`.
 /// Returns the cause that they settle on.
@@ -49,7 +50,7 @@ void start_loading(Job& job, const FallSilent& /*fall_silent*/) { job.enter_stag
 
 TEST(TimeLimit, AnExchangeNamesTheStuckRankAndItsStageThroughThoseThatWaitForIt) {
   const std::string cause =
-      cause_when_stuck(5, 3, kImpatient, start_loading, [](Job& job) { job.exchange(""); });
+      cause_when_stuck(5, 3, impatient(), start_loading, [](Job& job) { job.exchange(""); });
   EXPECT_TRUE(cause.starts_with("timed out after 1 s of waiting for rank")) << cause;
   EXPECT_NE(cause.find("Rank 3 has made no progress while loading"), std::string::npos) << cause;
 }
@@ -57,12 +58,12 @@ TEST(TimeLimit, AnExchangeNamesTheStuckRankAndItsStageThroughThoseThatWaitForIt)
 TEST(TimeLimit, EndsAReceive) {
   std::array<std::byte, 8> bytes{};
   const std::string cause =
-      cause_when_stuck(2, 1, kImpatient, start_loading, [&](Job& job) { job.receive(1, bytes); });
+      cause_when_stuck(2, 1, impatient(), start_loading, [&](Job& job) { job.receive(1, bytes); });
   EXPECT_NE(cause.find("rank 1 in an exchange. Rank 1 has made no"), std::string::npos) << cause;
 }
 
 TEST(TimeLimit, RanksThatWaitForEachOtherDoNotKeepEachOtherAlive) {
-  run_watched_thread_job(3, kImpatient, [](Job& job, const FallSilent& /*fall_silent*/) {
+  run_watched_thread_job(3, impatient(), [](Job& job, const FallSilent& /*fall_silent*/) {
     std::array<std::byte, 8> bytes{};
     std::string message;
     try {
@@ -84,7 +85,7 @@ TEST(TimeLimit, ASilentRankIsNamed) {
 }
 
 TEST(TimeLimit, APauseForStorageMayOutlastIt) {
-  run_watched_thread_job(3, kImpatient, [](Job& job, const FallSilent& /*fall_silent*/) {
+  run_watched_thread_job(3, impatient(), [](Job& job, const FallSilent& /*fall_silent*/) {
     if (job.rank() == 1) {
       Outage outage(2.5, [](const std::string& /*warning*/) {});
       while (const auto wait = outage.wait_after("full")) std::this_thread::sleep_for(*wait);
@@ -92,6 +93,16 @@ TEST(TimeLimit, APauseForStorageMayOutlastIt) {
     }
     EXPECT_NO_THROW(job.exchange(""));
   });
+}
+
+TEST(TimeLimit, TheProgramIsCalledWhileItWaits) {
+  std::atomic<bool> was_called = false;
+  const JobOptions options{.while_waiting = [&] { was_called = true; }};
+  run_watched_thread_job(2, options, [&](Job& job, const FallSilent& /*fall_silent*/) {
+    if (job.rank() == 1) std::this_thread::sleep_for(std::chrono::milliseconds(500));
+    job.exchange("");
+  });
+  EXPECT_TRUE(was_called);
 }
 
 TEST(TimeLimit, AWaitCanBeInterrupted) {
