@@ -487,8 +487,9 @@ def test_one_refusal_allows_for_botocore(job, monkeypatch, tmp_path, path):
     write("config", ROLE_PROFILE)
     options = job.options | {"out": tmp_path / "out", "offload": [path], "device": "cpu"}
     arguments = train_arguments(job.model, job.data, **options)
-    # Enough for every stage before the engine's.
-    refused = run_measured([*arguments, "--memory", budget := 64 * MIB])
+    # Enough for every stage before the engine's, and too little for botocore.
+    refused = run_measured([*arguments, "--memory", budget := 60 * MIB])
+    assert "too small for training" in refused.stderr
     assert refused.peak_bytes <= budget
     finished = run_measured([*arguments, "--memory", budget := advised_bytes(refused)])
     assert finished.returncode == 0, finished.stderr

@@ -83,7 +83,10 @@ class Work:
         Training and evaluation are otherwise left to refuse by themselves, with the exact figure.
         """
         assert self.stage is not None
-        if not (self._downloads() or self._writes_to_ram() or self.stage in (AUDIT, MERGING)):
+        # The engine loads botocore before it looks at the budget.
+        is_cramped = self._uses_s3() and self.budget.spare_bytes() < needs.S3_LIBRARY_BYTES
+        has_own_check = self.stage not in (AUDIT, MERGING)
+        if has_own_check and not (self._downloads() or self._writes_to_ram() or is_cramped):
             return
         values = self.values | {name: value for name, value in known.items() if value is not None}
         need = self._last_need(values, longest_prompt, records)
@@ -144,10 +147,13 @@ class Work:
             needed -= least.written_bytes
         if self.ranks > 1 and self.budget.host_ranks is None:
             needed += needs.LAUNCHER_BYTES + self.ranks * needs.RANK_BYTES
-        paths = self.values.get("offload")
-        if isinstance(paths, list) and any(path.startswith("s3://") for path in paths):
+        if self._uses_s3():
             needed += host_ranks * needs.S3_LIBRARY_BYTES
         return Need(needed, self.stage.purpose)
+
+    def _uses_s3(self) -> bool:
+        paths = self.values.get("offload")
+        return isinstance(paths, list) and any(path.startswith("s3://") for path in paths)
 
     def _forecast(self) -> int:
         """The most that any stage will hold. It loads no library, and holds no record."""
