@@ -118,6 +118,9 @@ class S3Versions : public S3Path, public ::testing::WithParamInterface<std::stri
   void SetUp() override {
     S3Path::SetUp();
     if (IsSkipped() || HasFailure()) return;
+    if (std::string(std::getenv("TIERCEL_TEST_S3_SERVER")) != "minio") {
+      GTEST_SKIP() << "this server has neither suspended versioning nor a limit on keys";
+    }
     bucket_ = new_scratch_name();
     prefix_ = "a&b";  // Listings escape it in their markers.
     location_ = fmt::format("s3://{}/{}", bucket_, prefix_);
