@@ -65,13 +65,22 @@ def keep(listed: str, key: int, out: Path) -> tuple[str, list[Path]]:
     return name, files
 
 
-def scratch_folder(out: Path) -> Path:
-    """For tokens that spell the secrets, which a kill leaves behind. It is on `out`'s disk."""
+def scratch_folder(out: Path) -> Path | None:
+    """A private place on `out`'s disk, if there is one, for the tokens that spell the secrets."""
     beside = _folder_beside(out)
     with suppress(OSError):
         if not os.path.ismount(out.resolve()) and os.access(_made_private(beside), os.W_OK):
             return beside
-    return out
+    return None
+
+
+def require_none_in(out: Path) -> None:
+    """A folder that held a run's `--out` may become a model's later."""
+    if listed := next(out.glob(f"{BESIDE_NAME}/*.json"), None):
+        raise UserError(
+            f"{listed.parent} holds the secrets of canaries, which would be uploaded with the "
+            f"model. Move it up into {out.resolve().parent}, or choose another --out."
+        )
 
 
 def find(model_files: Path) -> Path | None:

@@ -11,18 +11,22 @@ from typing import Any
 from tiercel import _engine
 from tiercel.commands import COMMANDS
 from tiercel.display import PlainDisplay
+from tiercel.error_stream import wait_for_reader
 from tiercel.errors import Paused, PausedByCtrlC, exit_code_of
 from tiercel.ranks.job import Stopped, is_echo, is_first_process
 from tiercel.streams import guarded_streams
 
 # A launcher kills every rank when one exits with an error, perhaps before the cause is printed.
 ECHO_WAIT_SECONDS = 2
+SIGNALLED = 128
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit code."""
     with guarded_streams():
         code = _run(_parse(arguments))
+        if code < SIGNALLED:
+            wait_for_reader()
     _engine.limit_wait_at_exit()
     return code
 

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
+from tiercel.error_stream import error_stream
+
 UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -38,7 +40,7 @@ class Display:
 class PlainDisplay(Display):
     def say(self, text: str) -> None:
         with suppress(OSError):  # A closed pipe or a full log is no reason to lose a run.
-            print(printable(text), file=sys.stderr, flush=True)
+            print(f"{printable(text)}\n", end="", file=error_stream(), flush=True)
 
     def log(self, status: Status) -> None:
         self.say("  ".join([status.label, status.figures, *status.notes]))

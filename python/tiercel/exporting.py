@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from tiercel import _engine, values
+from tiercel import _engine, canary_lists, values
 from tiercel.display import open_display
 from tiercel.errors import UserError
 from tiercel.options.base import OptionSet, choice, option
@@ -35,5 +35,6 @@ def export(checkpoint: str | os.PathLike[str], **options: object) -> int:
     """
     with unwinding_on_signals(), open_display() as display:
         chosen = ExportOptions.read(options)
+        canary_lists.require_none_in(chosen.out)
         folder = Path(os.path.expanduser(checkpoint))
         return _engine.export_checkpoint(chosen.for_engine(model=folder), Reporter(display))

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
-from tiercel import _engine
+from tiercel import _engine, canary_lists
 from tiercel.charts import loss_chart
 from tiercel.display import PlainDisplay
 
@@ -26,6 +26,8 @@ def finish_save(folder: Path) -> Path:
 def finish_saves(options: dict[str, object]) -> None:
     """For a command that will save a model. It refuses to repeat one that worked in place."""
     _engine.finish_saves(options, PlainDisplay().say)
+    if isinstance(out := options.get("out"), Path):
+        canary_lists.require_none_in(out)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tiercel.display import Display, Status, printable
+from tiercel.error_stream import error_stream
 
 REDRAW_SECONDS = 0.2
 BAR_WIDTHS = (8, 40)
@@ -19,7 +20,7 @@ class TerminalDisplay(Display):
     """Everything is passed to rich as Text, so that no name is read as markup."""
 
     def __init__(self) -> None:
-        self._console = Console(stderr=True)
+        self._console = Console(file=error_stream())
         self._live: Live | None = None
         self._drawn_label = ""
         self._drawn_at = 0.0

@@ -145,3 +145,22 @@ def test_mistakes_are_refused_before_anything_is_written(model, tmp_path, option
     with pytest.raises(tiercel.UserError, match=cause):
         tiercel.train(model, data, out=tmp_path / "out", **RUN | options)
     assert not (tmp_path / "out").exists()
+
+
+def test_planted_tokens_stay_out_of_a_folder_that_has_no_room_beside_it(model, tmp_path):
+    data, out = write_data(tmp_path / "data.jsonl", 8), tmp_path / "out"
+    (tmp_path / canary_lists.BESIDE_NAME).touch()
+    options = Options.read(RUN | {"out": out})
+    with training.prepare(str(model), [data], options, Reporter(Display()), 1, Budget(None)) as run:
+        assert out not in run.tokens.parents
+
+
+def test_no_model_is_saved_around_a_list(model, tmp_path):
+    data, runs = write_data(tmp_path / "data.jsonl", 8), tmp_path / "runs"
+    tiercel.train(model, data, out=runs / "first", steps=1, save_every=1, **RUN)
+    with pytest.raises(tiercel.UserError, match="would be uploaded with the model"):
+        tiercel.export(runs / "first", out=runs)
+    with pytest.raises(tiercel.UserError, match="would be uploaded with the model"):
+        tiercel.train(runs / "first", data, out=runs)
+    (runs / canary_lists.BESIDE_NAME).rename(tmp_path / canary_lists.BESIDE_NAME)
+    assert canary_lists.find(runs / "first").parent.parent == tmp_path

@@ -250,3 +250,38 @@ def test_a_trace_or_a_page_replaces_only_its_like():
         train(out=again, trace="trace.json")
         tiercel.plan("model", cluster="gaming-pc", steps=1, batch_size=1, html="plan.html")
     train(trace=os.devnull)
+
+
+def test_a_resumed_run_spares_a_model_that_came_later():
+    train(steps=3, save_every=1, keep_checkpoints=3, out="whole")
+    shutil.copytree("whole/checkpoints/step-000001", "out/checkpoints/step-000001")
+    for name in ("config.json", "model.safetensors"):
+        shutil.copy(Path("once", name), "out")
+    before = snapshot()
+    with pytest.raises(tiercel.UserError, match="was not there when the run stopped"):
+        train(steps=3, resume=True)
+    assert snapshot() == before
+    train(steps=3, resume=True, overwrite=True)
+    assert weights("out") == weights("whole")
+
+
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [
+        ("checkpoints", "no folder that checkpoints can be written to"),
+        ("checkpoints/step-000005/lit_model.pth", "no checkpoint that Tiercel wrote"),
+    ],
+)
+def test_checkpoints_need_a_folder_of_their_own(file, message):
+    Path("out", file).parent.mkdir(parents=True)
+    Path("out", file).write_text("mine")
+    with pytest.raises(tiercel.UserError, match=message):
+        train(overwrite=True)
+    assert Path("out", file).read_text() == "mine"
+
+
+def test_a_trace_spares_the_checkpoint_that_is_resumed():
+    checkpoint, before = Path("adapter/checkpoints/step-000001"), snapshot()
+    with pytest.raises(tiercel.UserError, match="among checkpoints"):
+        train(resume_from=checkpoint, trace=checkpoint / "state-00000.bin", overwrite=True)
+    assert snapshot() == before

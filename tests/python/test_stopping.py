@@ -1,10 +1,12 @@
 """What ends a command from outside, and what must not."""
 
+import fcntl
 import json
 import os
 import pty
 import signal
 import subprocess
+import termios
 import time
 from pathlib import Path
 
@@ -51,6 +53,26 @@ def test_a_dropped_connection_saves():
         process.kill()
     assert saved_steps() == logged("step")[-1:]
     assert_continues_exactly()
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_a_run_whose_output_is_blocked_goes_on_and_answers_a_signal(is_terminal):
+    reader, writer = pty.openpty() if is_terminal else os.pipe()
+    if is_terminal:
+        termios.tcflow(writer, termios.TCOOFF)
+    else:
+        os.write(writer, bytes(fcntl.fcntl(writer, fcntl.F_GETPIPE_SZ)))
+    metrics = OUT / "metrics.jsonl"
+    process = subprocess.Popen(list(map(str, command(steps=10**7))), stdout=writer, stderr=writer)
+    try:
+        jobs.wait_until(lambda: metrics.exists() and metrics.read_text().count("\n") > 2)
+        process.terminate()
+        assert process.wait(jobs.PATIENCE_SECONDS) == 128 + signal.SIGTERM
+    finally:
+        process.kill()
+        os.close(reader)
+        os.close(writer)
+    assert saved_steps() == logged("step")[-1:]
 
 
 def test_planning_answers_a_signal():

@@ -39,6 +39,10 @@ fs::path resolved(const fs::path& path) {
   return weakly_canonical(absolute(path, unknown), unknown);
 }
 
+bool lies_in(const fs::path& path, const fs::path& folder) {
+  return (resolved(path) / "").native().starts_with((resolved(folder) / "").native());
+}
+
 bool opens_with(const fs::path& path, std::string_view opening) {
   if (std::error_code absent; !is_regular_file(path, absent)) return false;
   std::ifstream file(path, std::ios::binary);
@@ -81,6 +85,8 @@ UserError input_in_the_way(const fs::path& output, std::string_view option, cons
 
 void add_traces(const TrainOptions& options, int ranks, const std::vector<fs::path>& others,
                 OutputFiles& outputs) {
+  const CheckpointFolder checkpoints(options.out);
+  const std::string& resumed = options.checkpoints.resume_from;
   OutputFiles traces;
   for (int rank = 0; rank < ranks; ++rank) {
     const fs::path path = trace_path(options.trace, rank);
@@ -90,6 +96,10 @@ void add_traces(const TrainOptions& options, int ranks, const std::vector<fs::pa
       if (resolved(path) != resolved(other)) continue;
       throw UserError("--trace cannot be {}, which the run writes itself. Name another file.",
                       other.string());
+    }
+    if (lies_in(path, checkpoints.root()) ||
+        (!resumed.empty() && lies_in(path, checkpoints.named(resumed)))) {
+      throw UserError("--trace cannot be {}, among checkpoints. Name another file.", path.string());
     }
     traces.add(path, "--trace", kTraceOpening);
     outputs.add(path, "--trace", kTraceOpening);
@@ -133,12 +143,10 @@ void OutputFiles::add_model(const TrainOptions& options) {
 
 void OutputFiles::spare(const fs::path& input) const {
   for (const Output& output : outputs_) {
-    bool is_hit = is_same_file(output.path, input);
-    if (output.may_be_folder && !is_hit && is_taken(input)) {
-      const fs::path folder = resolved(output.path);
-      is_hit = std::ranges::mismatch(folder, resolved(input)).in1 == folder.end();
+    if (is_same_file(output.path, input) ||
+        (output.may_be_folder && is_taken(input) && lies_in(input, output.path))) {
+      throw input_in_the_way(output.path, output.option, input);
     }
-    if (is_hit) throw input_in_the_way(output.path, output.option, input);
   }
 }
 

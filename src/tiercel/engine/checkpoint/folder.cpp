@@ -1,11 +1,14 @@
 #include "tiercel/engine/checkpoint/folder.h"
 
 #include <fmt/core.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <charconv>
 
+#include "tiercel/core/error.h"
 #include "tiercel/core/folder.h"
+#include "tiercel/engine/checkpoint/manifest.h"
 
 namespace tiercel {
 namespace {
@@ -40,6 +43,18 @@ void remove_kind(const fs::path& root, std::string_view kind) {
   for (const int64_t step : steps_in(root, kind)) remove_all(root / name_of(kind, step), ignored);
 }
 
+/// Even a damaged checkpoint of ours has one of our files, or none at all.
+bool is_another_programs(const fs::path& checkpoint) {
+  std::error_code absent;
+  bool has_files = is_regular_file(checkpoint, absent);
+  for (const fs::directory_entry& entry : fs::directory_iterator(checkpoint, absent)) {
+    const std::string name = entry.path().filename();
+    if (name == kManifestName || name == kMetricsName || name.starts_with("state-")) return false;
+    has_files = true;
+  }
+  return has_files;
+}
+
 }  // namespace
 
 fs::path CheckpointFolder::path_of(int64_t step) const { return root_ / name_of(kWhole, step); }
@@ -66,6 +81,21 @@ int64_t CheckpointFolder::used_bytes() const {
     }
   }
   return bytes;
+}
+
+void CheckpointFolder::require_usable(bool is_needed) const {
+  std::error_code absent;
+  if (is_needed && exists(symlink_status(root_, absent)) &&
+      (!is_directory(root_, absent) || access(root_.c_str(), W_OK) != 0)) {
+    throw UserError(
+        "{} is no folder that checkpoints can be written to. Move it, or choose another --out.",
+        root_.string());
+  }
+  for (const int64_t step : steps()) {
+    if (!is_another_programs(path_of(step))) continue;
+    throw UserError("{} is no checkpoint that Tiercel wrote. Move it, or choose another --out.",
+                    path_of(step).string());
+  }
 }
 
 void CheckpointFolder::make_draft(int64_t step) const {

@@ -34,6 +34,9 @@ class CheckpointFolder {
   /// Of the checkpoints, and of what killed runs left.
   int64_t used_bytes() const;
 
+  /// Throws a UserError if it holds another program's checkpoints, or cannot take those to come.
+  void require_usable(bool is_needed) const;
+
   // These throw a RunError.
   void make_draft(int64_t step) const;
   void publish(int64_t step) const;

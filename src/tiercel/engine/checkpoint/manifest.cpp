@@ -95,6 +95,7 @@ Manifest read_fields(const JsonObject& root) {
   }
   manifest.save_dtype = read_dtype(root, "save_dtype", {DType::f32, DType::bf16, DType::f16});
   manifest.save_dtype_is_inherited = root.flag("save_dtype_is_inherited", false);
+  manifest.out_had_no_model = root.flag("out_had_no_model", false);
   manifest.batch_size = root.integer("batch_size", 1, kMostBatchRows);
   manifest.grid = read_grid(root);
   manifest.micro_batch = root.integer("micro_batch", 1, kMostBatchRows);
@@ -138,6 +139,7 @@ std::string format_manifest(const Manifest& manifest) {
             {"states", Json::object()},
             {"files", Json::object()}};
   if (manifest.save_dtype_is_inherited) root["save_dtype_is_inherited"] = true;
+  if (manifest.out_had_no_model) root["out_had_no_model"] = true;
   if (!manifest.caller_options.empty()) root["options"] = manifest.caller_options;
   for (int rank = 0; const StateFileInfo& file : manifest.states) {
     root["states"][state_file_name(rank++)] = {{"data_bytes", file.data_bytes},

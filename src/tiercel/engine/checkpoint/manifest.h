@@ -50,6 +50,7 @@ struct Manifest {
   std::map<std::string, std::string> caller_options;  ///< As in CheckpointOptions.
   DType save_dtype = DType::f32;
   bool save_dtype_is_inherited = false;  ///< From the input, since the user chose none.
+  bool out_had_no_model = false;         ///< So the run has no leave to replace one.
   int64_t batch_size = 1;
   GridShape grid{1, 1, 1, 1};
   int64_t micro_batch = 1;

@@ -75,6 +75,7 @@ bool continues_in_place(const TrainOptions& options) {
 
 void check_content(const TrainOptions& options, int ranks) {
   const std::optional<OutputFiles> outputs = outputs_of_run(options, ranks);
+  if (outputs) CheckpointFolder(options.out).require_usable(options.checkpoints.every_steps != 0);
   if (!continues_in_place(options)) {
     check_output(options);
     if (!options.overwrite && !CheckpointFolder(options.out).steps().empty()) {
@@ -85,6 +86,21 @@ void check_content(const TrainOptions& options, int ranks) {
     }
   }
   if (outputs) outputs->require_replaceable(options.overwrite);
+}
+
+/// A model that has come into `out` since a run stopped there is not that run's to replace.
+void spare_later_model(const TrainOptions& options, const Manifest& saved) {
+  const std::vector<int64_t> steps = CheckpointFolder(options.out).steps();
+  std::error_code absent;
+  const bool has_finished =
+      exists(options.out / kRecordName, absent) || (!steps.empty() && steps.back() >= saved.steps);
+  if (options.overwrite || !saved.out_had_no_model || has_finished || !holds_model(options.out)) {
+    return;
+  }
+  throw UserError(
+      "{} holds a model that was not there when the run stopped. Move it, or give --overwrite "
+      "beside --resume to replace it.",
+      options.out.string());
 }
 
 /// Hosts may have folders of their own. The first rank goes ahead, in case there are no locks.
@@ -135,6 +151,10 @@ Resumption::Resumption(const TrainOptions& options, const Device* device, Commun
     options_.goldfish_knows_answers =
         facts.contains(kGoldfishAnswersFact) && facts.at(kGoldfishAnswersFact) == "on";
   }
+  refuse_together(job, [&] {
+    if (job.rank() == 0 && is_own_) spare_later_model(options_, checkpoint_->manifest);
+  });
+  identity_.out_had_no_model = !on_any_rank(job, job.rank() == 0 && holds_model(options_.out));
   options_.overwrite |= is_own_ || record_.has_value();
 }
 
