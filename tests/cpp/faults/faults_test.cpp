@@ -5,16 +5,17 @@
 #include <gtest/gtest.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
-#include <unistd.h>
 
 #include <csignal>
 #include <iostream>
 #include <map>
+#include <nlohmann/json.hpp>
 #include <random>
+#include <set>
 #include <thread>
 
-#include "faults/system_calls.h"
-#include "support/thread_job.h"
+#include "faults/attempt.h"
+#include "model/model_folder.h"
 #include "support/tiny_job.h"
 #include "tiercel/engine/checkpoint/folder.h"
 
@@ -24,12 +25,10 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int kDefaultCases = 40;
-constexpr int kHangSeconds = 300;
-constexpr int64_t kForEver = INT64_MAX;
-
-constexpr std::array kKindNames{"none",      "kill -9",     "power cut",       "dead rank",
-                                "full disk", "I/O error",   "short transfers", "flipped bit",
-                                "S3 error",  "S3 time-out", "S3 restart"};
+constexpr int kMostMisses = 60;
+constexpr int kMostFailures = 30;
+constexpr const char* kModel = R"("model_type": "llama", "hidden_size": 16, "vocab_size": 97,
+    "intermediate_size": 21, "num_hidden_layers": 1, "num_attention_heads": 2)";
 
 const char* variable(const char* name) {
   return std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
@@ -39,164 +38,206 @@ int number_in(const char* name, int fallback) {
   return variable(name) != nullptr ? std::stoi(variable(name)) : fallback;
 }
 
-/// S3 takes seconds and the others milliseconds, so it gets nine cases in a hundred.
-FaultKind kind_of(int seed) {
-  const int place = seed % 100;
-  if (place == 35) return FaultKind::s3_restart;
-  if (place % 25 == 23) return FaultKind::s3_error;
-  if (place % 25 == 24) return FaultKind::s3_time_out;
-  return static_cast<FaultKind>(1 + seed % 7);
+int failures_so_far() {
+  return ::testing::UnitTest::GetInstance()->current_test_info()->result()->total_part_count();
 }
 
-/// What an attempt leaves for the test, however it ends.
-struct Trail {
-  FaultCounts counts;
-  std::atomic<int64_t> first_step = -1;
-  std::atomic<int64_t> saved_step = 0;
-  std::atomic<bool> saw_damage = false;
-  std::array<char, 1000> error{};
-};
+/// Kinds that can strike the same calls share the runs that count those.
+FaultKind kind_that_counts_alike(FaultKind kind) {
+  using enum FaultKind;
+  if (kind == power_cut || kind == dead_rank || kind == io_error) return kill;
+  return std::min(kind, s3_error);
+}
 
-class Witness : public Observer {
- public:
-  Witness(Trail& trail, int64_t stop_after) : trail_(trail), stop_after_(stop_after) {}
-
-  void warning(const std::string& message) override {
-    if (message.find("is damaged") != std::string::npos) trail_.saw_damage = true;
+/// The files that a loader would read.
+std::map<std::string, std::string> model_in(const fs::path& folder) {
+  std::map<std::string, std::string> files;
+  for (const auto& entry : fs::directory_iterator(folder)) {
+    const std::string name = entry.path().filename();
+    if (name.starts_with("model") || name == "config.json" || name == "tokenizer.json") {
+      files[name] = content_of(entry);
+    }
   }
-  void started(int64_t step) override { trail_.first_step = step; }
-  void saved(int64_t step, const std::string& /*folder*/) override { trail_.saved_step = step; }
-  void stepped(const StepMetrics& metrics) override { step_ = metrics.step; }
-  int stop_request() override { return step_ == stop_after_ ? SIGTERM : 0; }
+  return files;
+}
 
- private:
-  Trail& trail_;
-  int64_t stop_after_;
-  int64_t step_ = 0;
-};
+/// Apart from whole checkpoints, and from leases, which a killed run may leave empty.
+std::set<std::string> files_below(const fs::path& folder) {
+  std::set<std::string> names;
+  std::error_code absent;
+  for (const auto& entry : fs::recursive_directory_iterator(folder, absent)) {
+    const std::string name = entry.path().lexically_relative(folder);
+    if (entry.is_directory() || name.starts_with("checkpoints/step-")) continue;
+    if (!name.ends_with("/lease")) names.insert(name);
+  }
+  return names;
+}
 
-struct Variant {
-  GridShape grid;
-  MomentFormat moments;
-  DType precision;
-  int64_t keep;
-};
-
-constexpr std::array<Variant, 4> kVariants{{{{1, 1, 1, 1}, MomentFormat::fp32, DType::bf16, 2},
-                                            {{1, 1, 1, 1}, MomentFormat::int8, DType::bf16, 1},
-                                            {{1, 1, 2, 1}, MomentFormat::bf16, DType::bf16, 2},
-                                            {{2, 1, 1, 1}, MomentFormat::fp32, DType::f32, 2}}};
+/// The held-out loss after each step that has one.
+std::map<int64_t, double> evaluations_in(const fs::path& out) {
+  std::map<int64_t, double> losses;
+  std::ifstream file(out / "metrics.jsonl");
+  for (std::string line; std::getline(file, line);) {
+    const nlohmann::json metrics = nlohmann::json::parse(line, nullptr, false);
+    if (metrics.contains("initial_eval_loss")) losses[0] = metrics["initial_eval_loss"];
+    if (metrics.contains("eval_loss")) losses[metrics["step"]] = metrics["eval_loss"];
+  }
+  return losses;
+}
 
 class Faults : public ::testing::Test, protected TinyJob {
  protected:
   Faults()
-      : trail_(static_cast<Trail*>(mmap(nullptr, sizeof(Trail), PROT_READ | PROT_WRITE,
-                                        MAP_SHARED | MAP_ANONYMOUS, -1, 0))) {
+      : trail_(*static_cast<Trail*>(mmap(nullptr, sizeof(Trail), PROT_READ | PROT_WRITE,
+                                         MAP_SHARED | MAP_ANONYMOUS, -1, 0))) {
+    options.out = path() / kOut;
     options.steps = 5;
     options.micro_batch = 4;
     options.chunk_bytes = 1 << 20;
-    options.storage_timeout_seconds = 0.05;
-    std::ofstream(options.model / "config.json")
-        << R"({"model_type": "llama", "hidden_size": 16, "intermediate_size": 21,
-               "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 97})";
+    write_text(options.model / "config.json", fmt::format("{{{}}}", kModel));
+    write_records(path() / "held-out", [](int32_t record) { return record < 3; });
+    const ModelFolder source(kModel);
+    copy(options.model / "tokenizer.json", source.path());
+    source.stage({.target = input_model(Start::own_model)})->commit();
+    source.stage({.target = input_model(Start::own_sharded_model), .shard_bytes = 3000})->commit();
   }
-  ~Faults() override { munmap(trail_, sizeof(Trail)); }
+  ~Faults() override { munmap(&trail_, sizeof(Trail)); }
+
+  /// Returns how the run got over the fault.
+  const char* run_case(const Scenario& given) {
+    scenario_ = given;
+    choose_options();
+    bool ended = attempt_until_struck();
+    check_attempt();
+    check_promise(ended);
+    const std::set<int64_t> unevaluated = evaluations_given_up();
+    const char* outcome = trail_.paused ? "paused" : "carried on";
+    if (!ended || trail_.lost_model) {
+      outcome = "resumed";
+      resume_to_the_end();
+    }
+    check_result(unevaluated);
+    return outcome;
+  }
+
+ private:
+  fs::path input_model(Start start) const {
+    return path() / (start == Start::own_model ? "single" : "sharded");
+  }
+  std::string error() const { return trail_.error.data(); }
+  bool says(const char* words) const { return error().find(words) != std::string::npos; }
+  /// The same run with no fault.
+  Scenario calm() const { return {.spills = scenario_.spills}; }
 
   /// Returns whether the run came to its end.
-  bool attempt(const TrainOptions& given, const Fault& fault, int64_t stop_after = -1) {
-    new (trail_) Trail;
-    const pid_t child = fork();
-    if (child == 0) run_child(given, fault, stop_after);
-    int status = 0;
-    waitpid(child, &status, 0);
+  bool attempt(const TrainOptions& given, const Scenario& scenario, int64_t stop_after = -1) {
+    const int status = attempt_run(given, scenario, path(), trail_, stop_after);
     const bool is_orderly =
         WIFEXITED(status) ? WEXITSTATUS(status) <= 1 : WTERMSIG(status) == SIGKILL;
-    EXPECT_TRUE(is_orderly) << "status " << status << ": " << trail_->error.data();
-    return status == 0;
+    EXPECT_TRUE(is_orderly && !says("a bug in Tiercel")) << "status " << status << ": " << error();
+    return status == 0 && !trail_.stopped;
   }
 
-  [[noreturn]] void run_child(const TrainOptions& given, const Fault& fault, int64_t stop_after) {
-    alarm(kHangSeconds);
-    if (!given.offload.empty()) setenv("TIERCEL_ARENA", "smallest", 1);  // NOLINT
-    inject(fault, given.out.string() + "/", trail_->counts);
-    const int ranks = Grid{given.grid.value()}.ranks();
-    const auto rank_main = [&](Communicator& job) {
-      try {
-        Witness witness(*trail_, stop_after);
-        train(given, job, witness);
-      } catch (const std::exception& error) {
-        std::string_view(error.what()).copy(trail_->error.data(), trail_->error.size() - 1);
-        _exit(dynamic_cast<const std::runtime_error*>(&error) != nullptr ? 1 : 2);
+  /// Threads make the calls vary, and a case counts only if its fault has really struck.
+  bool attempt_until_struck() {
+    std::mt19937_64 random(scenario_.fault.seed);
+    if (scenario_.flips_on_disk) {
+      prepare();
+      flip_bit_in_newest_checkpoint(random);
+      const bool ended = attempt(run_, calm());
+      EXPECT_TRUE(!ended || trail_.saw_damage);
+      return ended;
+    }
+    const int64_t moments = count_moments();
+    for (int misses = 0; misses < kMostMisses; ++misses) {
+      scenario_.fault.first_call = static_cast<int64_t>(random() % (moments + 1));
+      if (scenario_.event == Event::s3_restart && misses > 0) await_server();
+      prepare();
+      const bool ended = attempt(run_, scenario_);
+      if (scenario_.event == Event::none ? trail_.counts.struck > 0
+                                         : trail_.event_took_effect.load()) {
+        return ended;
       }
-    };
-    // A rank that gives up its collectives ends the job, as it does under a launcher.
-    run_thread_job(ranks, rank_main, [ranks] {
-      if (ranks > 1) _exit(1);
-    });
-    if (fault.kind == FaultKind::power_cut && fault.first_call != kForEver) cut_power();
-    _exit(0);
+      // On a busy machine, the short time limits may end a job before its rank stops.
+      EXPECT_TRUE(ended || scenario_.stops_rank() || !scenario_.phase.empty()) << error();
+    }
+    ADD_FAILURE() << "nothing was struck: " << error();
+    return false;
   }
 
-  void choose_variant(size_t index) {
-    options.grid = kVariants[index].grid;
-    options.optimizer.moments = kVariants[index].moments;
-    options.precision = kVariants[index].precision;
-    options.offload.clear();
-    options.checkpoints = {.every_steps = 0};
-    expected_ = path() / fmt::format("undisturbed-{}", index);
-    TrainOptions plain = options;
-    plain.out = expected_;
+  void choose_options() {
+    const Variant& variant = kVariants[scenario_.variant];
+    run_ = options;
+    run_.grid = variant.grid;
+    run_.optimizer.moments = variant.moments;
+    run_.precision = variant.precision;
+    if (variant.evaluates) {
+      run_.eval_tokens = path() / "held-out";
+      run_.eval_every = 2;
+    }
+    run_.checkpoints = {.every_steps = 0};
+    run_.from_scratch = !scenario_.is_in_place();
+    if (scenario_.is_in_place()) run_.model = input_model(scenario_.start);
+    expected_ =
+        path() / fmt::format("undisturbed-{}-{}", scenario_.variant, run_.model.stem().string());
     if (!exists(expected_)) {
-      ASSERT_TRUE(attempt(plain, {})) << trail_->error.data();
+      TrainOptions plain = run_;
+      plain.out = expected_;
+      EXPECT_TRUE(attempt(plain, {})) << error();
     }
-    options.checkpoints = {.every_steps = 2, .keep = kVariants[index].keep, .resume = true};
+
+    run_.checkpoints = {
+        .every_steps = scenario_.saves ? 2 : 0, .keep = variant.keep, .resume = true};
+    if (scenario_.start == Start::third_step && !exists(paused())) {
+      TrainOptions first = run_;
+      first.out = paused();
+      attempt(first, {}, 3);
+      EXPECT_EQ(trail_.saved_step, 3) << error();
+    }
+    run_.storage_timeout_seconds = scenario_.storage_timeout_seconds;
+    run_.overwrite = scenario_.is_in_place();
+    if (scenario_.is_in_place()) run_.model = run_.out;
+    // With a rate it takes no turns at the disk, in which other tests would wait for its faults.
+    if (scenario_.spills) run_.offload = {(path() / kScratch).string() + ",rate=100GB/s"};
+    if (scenario_.uses_s3()) {
+      run_.offload.front() += ",size=160KiB";  // Three quarters of what the run needs.
+      run_.offload.push_back(fmt::format("{}/faults", variable("TIERCEL_TEST_S3")));
+    }
   }
 
-  /// An empty folder, or that of a run that was stopped after its third step.
-  void prepare(bool is_resumed) {
-    remove_all(options.out);
-    create_directory(options.out);
-    promised_step_ = 0;
-    if (!is_resumed) return;
-    const fs::path paused = expected_.string() + "-paused";
-    if (!exists(paused)) {
-      TrainOptions first = options;
-      first.out = paused;
-      first.offload.clear();
-      ASSERT_TRUE(attempt(first, {}, 3));
-    }
-    copy(paused, options.out, fs::copy_options::recursive);
-    promised_step_ = 3;
+  fs::path paused() const { return expected_.string() + "-paused"; }
+
+  void prepare() {
+    remove_all(run_.out);
+    remove_all(path() / kScratch);
+    create_directories(run_.out);
+    promised_step_ = scenario_.start == Start::third_step ? 3 : 0;
+    if (scenario_.start == Start::nothing) return;
+    const fs::path source = scenario_.is_in_place() ? input_model(scenario_.start) : paused();
+    copy(source, run_.out, fs::copy_options::recursive);
   }
 
-  Fault choose_fault(FaultKind kind, size_t variant, bool is_resumed, std::mt19937_64& random) {
-    Fault fault{.kind = kind, .folder = options.out, .first_call = kForEver, .seed = random()};
-    const bool strikes_scratch =
-        random() % 4 == 0 || (kind == FaultKind::flipped_bit && !is_resumed);
-    if (strikes_scratch || kind >= FaultKind::s3_error) options.offload = {path() / "scratch"};
-    if (strikes_scratch) fault.folder = path() / "scratch";
-    if (kind >= FaultKind::s3_error) {
-      options.offload.push_back(fmt::format("{}/faults,size=32KiB", variable("TIERCEL_TEST_S3")));
-    }
-    // A run that nothing strikes counts the moments to choose from.
-    int64_t& moments = moments_[{std::min(kind, FaultKind::s3_error), variant, is_resumed,
-                                 strikes_scratch && kind < FaultKind::s3_error}];
+  /// A run that nothing strikes counts the moments to choose from.
+  int64_t count_moments() {
+    const Scenario& it = scenario_;
+    int64_t& moments = moments_[fmt::format(
+        "{} {} {} {} {} {} {} {}", static_cast<int>(kind_that_counts_alike(it.fault.kind)),
+        it.variant, static_cast<int>(it.start), it.saves, it.spills, it.fault.folder,
+        static_cast<int>(it.first_stage), static_cast<int>(it.last_stage))];
     if (moments == 0) {
-      prepare(is_resumed);
-      EXPECT_TRUE(attempt(options, fault)) << trail_->error.data();
-      moments = trail_->counts.could_strike;
+      Scenario harmless = it;
+      harmless.fault.first_call = kForEver;
+      TrainOptions patient = run_;
+      patient.storage_timeout_seconds = harmless.storage_timeout_seconds = 60;
+      prepare();
+      EXPECT_TRUE(attempt(patient, harmless)) << error();
+      moments = trail_.counts.could_strike;
     }
-    fault.first_call = static_cast<int64_t>(random() % (moments + 1));
-    if (kind == FaultKind::short_transfers || (kind == FaultKind::full_disk && random() % 2 == 0)) {
-      fault.calls = kForEver;
-    } else if (kind != FaultKind::s3_restart && kind > FaultKind::dead_rank) {
-      fault.calls = 1 + static_cast<int64_t>(random() % 4);
-    }
-    return fault;
+    return moments;
   }
 
   void flip_bit_in_newest_checkpoint(std::mt19937_64& random) const {
-    const CheckpointFolder checkpoints(options.out);
+    const CheckpointFolder checkpoints(run_.out);
     std::vector<fs::path> files;
     for (const auto& entry :
          fs::recursive_directory_iterator(checkpoints.path_of(checkpoints.steps().back()))) {
@@ -206,88 +247,128 @@ class Faults : public ::testing::Test, protected TinyJob {
     flip_bit(files[random() % files.size()], random());
   }
 
-  void expect_whole_model() const {
-    for (const char* name : {"config.json", "model.safetensors", "tokenizer.json"}) {
-      EXPECT_TRUE(content_of(options.out / name) == content_of(expected_ / name)) << name;
-    }
-  }
-
   /// What must hold whenever a process has ended.
-  void check_attempt(FaultKind kind) {
-    if (exists(options.out / "config.json")) expect_whole_model();
-    const bool spoils_reads = kind == FaultKind::flipped_bit || kind == FaultKind::io_error;
-    if (!spoils_reads) {
-      EXPECT_FALSE(trail_->saw_damage);
-      EXPECT_TRUE(trail_->first_step < 0 || trail_->first_step >= promised_step_);
+  void check_attempt() {
+    if (exists(run_.out / "config.json")) {
+      const auto model = model_in(run_.out);
+      EXPECT_TRUE(model == model_in(expected_) ||
+                  (scenario_.is_in_place() && model == model_in(input_model(scenario_.start))));
     }
-    if (trail_->first_step >= 0) promised_step_ = trail_->first_step;
-    promised_step_ = std::max<int64_t>(promised_step_, trail_->saved_step);
+    const FaultKind kind = scenario_.fault.kind;
+    if (kind != FaultKind::flipped_bit && kind != FaultKind::io_error) {
+      EXPECT_FALSE(trail_.saw_damage);
+      EXPECT_TRUE(trail_.first_step < 0 || trail_.first_step >= promised_step_)
+          << "it went on from step " << trail_.first_step << ", not " << promised_step_;
+    }
+    if (trail_.first_step >= 0) promised_step_ = trail_.first_step;
+    promised_step_ = std::max<int64_t>(promised_step_, trail_.saved_step);
+    if (trail_.lost_model) promised_step_ = 0;
   }
 
-  void resume_to_the_end(FaultKind kind) {
-    TrainOptions again = options;
-    for (int tries = 1; !attempt(again, {}); ++tries) {
-      const std::string_view error = trail_->error.data();
-      if (kind == FaultKind::flipped_bit && error.find("none before it") != std::string::npos) {
-        again.checkpoints.resume = false;  // As the message advises.
-        again.overwrite = true;
-      } else {
-        ASSERT_TRUE(kind == FaultKind::s3_restart && tries < 60) << error;
-        std::this_thread::sleep_for(std::chrono::milliseconds(500));
-      }
+  void check_promise(bool ended) {
+    const bool had_started = trail_.first_step >= 0;
+    switch (scenario_.promise) {
+      case Promise::none:
+        break;
+      case Promise::carries_on:
+        EXPECT_TRUE(ended || (!had_started && scenario_.fault.kind != FaultKind::short_transfers))
+            << error();
+        break;
+      case Promise::loses_no_step:
+        EXPECT_LE(trail_.steps_after_signal, 1);
+        EXPECT_TRUE(says("interrupted") || (!trail_.failed && scenario_.event == Event::signal))
+            << error();
+        promised_step_ = std::max<int64_t>(promised_step_, trail_.last_step);
+        break;
+      case Promise::tells_way_on:
+        EXPECT_TRUE(ended || !had_started || says("--resume")) << error();
+        break;
+      case Promise::times_out:
+        EXPECT_TRUE(says("has made no progress") || says("no sign of life")) << error();
+        break;
     }
-    check_attempt(kind);
   }
 
-  /// Returns whether the run carried on by itself.
-  bool run_case(int seed) {
-    std::mt19937_64 random(seed);
-    const FaultKind kind = kind_of(seed);
-    size_t variant = random() % kVariants.size();
-    if (kind == FaultKind::dead_rank) variant |= 2;
-    if (kind >= FaultKind::s3_error) variant = 0;
-    choose_variant(variant);
-    const bool is_resumed = random() % 2 == 0 && kind < FaultKind::s3_error;
-    Fault fault = choose_fault(kind, variant, is_resumed, random);
-    const bool flips_on_disk = kind == FaultKind::flipped_bit && is_resumed && random() % 3 != 0;
-
-    bool ended = false;
-    // Threads make the number of calls vary, and a case counts only if its fault strikes.
-    for (bool struck = false; !struck; fault.first_call = fault.first_call * 3 / 4) {
-      prepare(is_resumed);
-      if (flips_on_disk) flip_bit_in_newest_checkpoint(random);
-      ended = attempt(options, flips_on_disk ? Fault{} : fault);
-      struck = flips_on_disk || trail_->counts.struck > 0;
-      if (!struck && fault.first_call == 0) return ADD_FAILURE() << "nothing was struck", false;
-    }
-    EXPECT_TRUE(ended || kind != FaultKind::short_transfers) << trail_->error.data();
-    EXPECT_TRUE(!ended || !flips_on_disk || trail_->saw_damage);
-    check_attempt(kind);
-    if (!ended || kind == FaultKind::s3_restart) resume_to_the_end(kind);
-    expect_whole_model();
-    EXPECT_EQ(figures_in(options.out), figures_in(expected_));
-    return ended;
+  /// A signal, or storage that is lost, cuts the evaluation short that is under way or comes next.
+  std::set<int64_t> evaluations_given_up() const {
+    if (!scenario_.signals() && !(trail_.failed && scenario_.spills)) return {};
+    if (trail_.last_step == 1) return {0};
+    return {trail_.last_step};
   }
 
- private:
-  Trail* trail_;
+  void check_result(const std::set<int64_t>& unevaluated) {
+    ASSERT_TRUE(exists(run_.out));
+    EXPECT_TRUE(model_in(run_.out) == model_in(expected_));
+    EXPECT_EQ(figures_in(run_.out), figures_in(expected_));
+    const auto evaluations = evaluations_in(run_.out);
+    auto wanted = evaluations_in(expected_);
+    for (const int64_t step : unevaluated) {
+      if (!evaluations.contains(step)) wanted.erase(step);
+    }
+    EXPECT_EQ(evaluations, wanted);
+    check_for_leftovers();
+    if (scenario_.event == Event::s3_restart) await_server();
+  }
+
+  void check_for_leftovers() const {
+    // These may strike the very removal.
+    if (scenario_.fault.kind == FaultKind::io_error || scenario_.event == Event::out_away) return;
+    // Scratch whose lease was lost stays for days, in case its run lives on another host.
+    if (scenario_.fault.kind == FaultKind::power_cut) remove_all(run_.out / "scratch");
+    EXPECT_EQ(files_below(run_.out), files_below(expected_));
+    // A run that finds nothing left to do opens no offload path.
+    if (trail_.first_step < 0) return;
+    EXPECT_EQ(files_below(path() / kScratch), std::set<std::string>());
+  }
+
+  void resume_to_the_end() {
+    TrainOptions again = run_;
+    again.storage_timeout_seconds = Scenario{}.storage_timeout_seconds;
+    // Spilling takes most of the time, and the runs that start after the third step try it.
+    if (!attempt(again, {})) {
+      ASSERT_TRUE(scenario_.fault.kind == FaultKind::flipped_bit && says("none before it"))
+          << error();
+      again.checkpoints.resume = false;  // As the message advises.
+      again.overwrite = true;
+      ASSERT_TRUE(attempt(again, {})) << error();
+    }
+    check_attempt();
+  }
+
+  /// A run may have ended without it, and the next would refuse to start.
+  void await_server() {
+    for (int tries = 0; prepare(), !attempt(run_, {}); ++tries) {
+      ASSERT_LT(tries, 100) << error();
+      std::this_thread::sleep_for(std::chrono::milliseconds(300));
+    }
+  }
+
+  Trail& trail_;
+  Scenario scenario_;
+  TrainOptions run_;
   fs::path expected_;
-  int64_t promised_step_ = 0;  ///< The last that a run has said is saved.
-  std::map<std::tuple<FaultKind, size_t, bool, bool>, int64_t> moments_;
+  int64_t promised_step_ = 0;  ///< The last that a run has said is saved, or had to save.
+  std::map<std::string, int64_t> moments_;
 };
 
 TEST_F(Faults, EveryCaseEndsInTheBitsOfAnUndisturbedRun) {
+  ASSERT_GE(kDefaultCases, number_of_kinds());
   const int first = number_in("TIERCEL_FAULT_SEED", 0);
-  for (int seed = first; seed < first + number_in("TIERCEL_FAULT_CASES", kDefaultCases); ++seed) {
-    const FaultKind kind = kind_of(seed);
-    if (kind >= FaultKind::s3_error && variable("TIERCEL_TEST_S3") == nullptr) continue;
-    if (kind == FaultKind::s3_restart && variable("TIERCEL_TEST_S3_KEEPER") == nullptr) continue;
-    const std::string name =
-        fmt::format("TIERCEL_FAULT_SEED={}: {}", seed, kKindNames[static_cast<size_t>(kind)]);
+  const int end = first + number_in("TIERCEL_FAULT_CASES", kDefaultCases);
+  for (int seed = first, failed = 0; seed < end && failed < kMostFailures; ++seed) {
+    const Scenario scenario = scenario_of(seed);
+    if (scenario.uses_s3() && variable("TIERCEL_TEST_S3") == nullptr) continue;
+    const bool needs_minio = scenario.fault.kind == FaultKind::s3_event;
+    if (needs_minio && variable("TIERCEL_TEST_S3_KEEPER") == nullptr) continue;
+    const std::string name = fmt::format("TIERCEL_FAULT_SEED={}: {}", seed, scenario.name);
     SCOPED_TRACE(name);
-    const bool carried_on = run_case(seed);
-    if (HasFailure()) return;
-    std::cout << name << (carried_on ? ", carried on" : ", resumed") << '\n' << std::flush;
+    const int failures_before = failures_so_far();
+    const char* outcome = run_case(scenario);
+    if (failures_so_far() > failures_before) {
+      outcome = "FAILED";
+      ++failed;
+    }
+    std::cout << name << ": " << outcome << '\n' << std::flush;
   }
 }
 

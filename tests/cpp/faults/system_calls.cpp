@@ -10,15 +10,17 @@
 #include <csignal>
 #include <cstring>
 #include <mutex>
+#include <optional>
 #include <thread>
 
 #include "faults/unsynced.h"
 #include "tiercel/core/pages.h"
+#include "tiercel/core/stopwatch.h"
 
 namespace tiercel::testing {
 namespace {
 
-enum class Call : uint8_t { read, write, reserve, sync, name, receive };
+enum class Call : uint8_t { read, write, reserve, sync, name, make_folder, connect, receive };
 
 struct State {
   Fault fault;
@@ -27,6 +29,8 @@ struct State {
   std::mt19937_64 random;
   Unsynced unsynced;
   std::mutex mutex;
+  std::atomic<bool> is_armed = true;
+  std::optional<Stopwatch> since_first_strike;
 };
 
 State* state = nullptr;
@@ -40,11 +44,15 @@ thread_local bool is_inside = false;
 
 bool can_strike(Call call, const std::string& path) {
   const Fault& fault = state->fault;
-  if (fault.kind >= FaultKind::s3_error) return call == Call::receive;
+  if (!state->is_armed && !state->since_first_strike) return false;
+  if (call == Call::connect) return fault.kind == FaultKind::s3_outage;
+  if (call == Call::receive || fault.kind >= FaultKind::s3_error) {
+    return call == Call::receive && fault.kind >= FaultKind::s3_error;
+  }
   if (!path.starts_with(fault.folder)) return false;
   switch (fault.kind) {
     case FaultKind::full_disk:
-      return call == Call::write || call == Call::reserve;
+      return call == Call::write || call == Call::reserve || call == Call::make_folder;
     case FaultKind::short_transfers:
       return call == Call::read || call == Call::write;
     case FaultKind::flipped_bit:
@@ -63,17 +71,29 @@ class Turn {
   Turn(Call call, std::string path) : path_(std::move(path)), lock_(state->mutex) {
     is_inside = true;
     if (!can_strike(call, path_)) return;
-    const int64_t index = state->counts.could_strike++ - state->fault.first_call;
-    if (index < 0 || index >= state->fault.calls) return;
+    const Fault& fault = state->fault;
+    const int64_t index = state->counts.could_strike++ - fault.first_call;
+    if (index < 0) return;
+    if (index == 0) state->since_first_strike.emplace();
+    if (fault.kind == FaultKind::event || fault.kind == FaultKind::s3_event) {
+      if (index > 0) return;
+      fault.action();
+    }
+    if (index >= fault.calls && state->since_first_strike->seconds() >= fault.seconds) return;
     ++state->counts.struck;
-    kind_ = state->fault.kind;
+    kind_ = fault.kind;
   }
   ~Turn() { is_inside = false; }
   Turn(const Turn&) = delete;
   Turn& operator=(const Turn&) = delete;
 
   FaultKind kind() const { return kind_; }
-  bool is_in_out() const { return path_.starts_with(state->out); }
+  /// Whether the ledger of what is not synced has to hear of the call.
+  bool is_in_ledger() const {
+    const FaultKind kind = state->fault.kind;
+    return (kind == FaultKind::power_cut || kind == FaultKind::io_error) &&
+           path_.starts_with(state->out);
+  }
   bool is_deadly() const { return kind_ >= FaultKind::kill && kind_ <= FaultKind::dead_rank; }
 
   /// Whether the call is to return -1. It does not return if the fault is deadly.
@@ -94,7 +114,7 @@ class Turn {
   FaultKind kind_ = FaultKind::none;
 };
 
-bool is_watched() { return state != nullptr && !is_inside; }
+bool is_watched() { return state != nullptr && state->fault.kind != FaultKind::none && !is_inside; }
 
 /// Fewer of `bytes`, though whole pages where the file needs that.
 size_t part_of(int descriptor, size_t bytes) {
@@ -111,7 +131,7 @@ template <typename Move>
 ssize_t transfer(Call call, int descriptor, void* data, size_t bytes, off_t offset, Move move) {
   if (!is_watched() || bytes == 0) return move(data, bytes);
   Turn turn(call, path_of(descriptor));
-  if (call == Call::write && turn.is_in_out()) state->unsynced.writing(descriptor, offset);
+  if (call == Call::write && turn.is_in_ledger()) state->unsynced.writing(descriptor, offset);
   if (turn.is_deadly()) move(data, part_of(descriptor, bytes));
   if (turn.fails()) return -1;
   if (turn.kind() == FaultKind::short_transfers) {
@@ -131,24 +151,36 @@ ssize_t transfer(Call call, int descriptor, void* data, size_t bytes, off_t offs
 
 /// `note` tells the ledger of a change that has succeeded.
 template <typename Change, typename Note>
-int change_name(const std::string& path, Change change, Note note) {
+int change_name(Call call, const std::string& path, Change change, Note note) {
   if (!is_watched()) return change();
-  Turn turn(Call::name, path);
+  Turn turn(call, path);
   if (turn.fails() || change() != 0) return -1;
-  if (turn.is_in_out()) note();
+  if (turn.is_in_ledger()) note();
   return 0;
 }
 
-ssize_t spoil_reply(FaultKind kind, void* reply, ssize_t bytes) {
+ssize_t change_status(char* reply, ssize_t bytes, const std::string& status) {
+  if (!std::string_view(reply, bytes).starts_with("HTTP/1.1 204")) {
+    status.copy(reply + 9, 3);
+    return bytes;
+  }
+  // Under any other status, the client would wait for a body.
+  const std::string empty = "HTTP/1.1 " + status + " \r\nContent-Length: 0\r\n\r\n";
+  return static_cast<ssize_t>(empty.copy(reply, bytes));
+}
+
+ssize_t spoil_reply(FaultKind kind, char* reply, ssize_t bytes) {
   if (kind == FaultKind::s3_error) {
     constexpr std::array kStatuses{"503", "500", "429", "403"};
-    std::memcpy(static_cast<char*>(reply) + 9, kStatuses[state->random() % kStatuses.size()], 3);
-  } else if (kind == FaultKind::s3_time_out) {
-    errno = ETIMEDOUT;
+    return change_status(reply, bytes, kStatuses[state->random() % kStatuses.size()]);
+  }
+  if (kind == FaultKind::s3_throttling) {
+    const bool passes = state->counts.struck > 1 && state->random() % 4 == 0;
+    return passes ? bytes : change_status(reply, bytes, "503");
+  }
+  if (kind == FaultKind::s3_time_out || kind == FaultKind::s3_outage) {
+    errno = kind == FaultKind::s3_outage ? ECONNRESET : ETIMEDOUT;
     return -1;
-  } else if (kind == FaultKind::s3_restart) {
-    const char* keeper = std::getenv("TIERCEL_TEST_S3_KEEPER");  // NOLINT(concurrency-mt-unsafe)
-    if (keeper != nullptr) kill(std::stoi(keeper), SIGUSR1);
   }
   return bytes;
 }
@@ -158,6 +190,10 @@ ssize_t spoil_reply(FaultKind kind, void* reply, ssize_t bytes) {
 void inject(const Fault& fault, const std::string& out, FaultCounts& counts) {
   state = new State{fault, out, counts, std::mt19937_64(fault.seed)};
 }
+
+void set_armed(bool is_armed) { state->is_armed = is_armed; }
+
+void pass_call_on(const std::string& path) { const Turn turn(Call::name, path); }
 
 void cut_power() {
   const Turn turn(Call::name, "");
@@ -170,7 +206,11 @@ void cut_power() {
 
 using namespace tiercel::testing;
 
-#define REAL(name) reinterpret_cast<decltype(&::name)>(dlsym(RTLD_NEXT, #name))
+#define REAL(name)                                                                         \
+  [] {                                                                                     \
+    static const auto real = reinterpret_cast<decltype(&::name)>(dlsym(RTLD_NEXT, #name)); \
+    return real;                                                                           \
+  }()
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 extern "C" {
@@ -212,17 +252,28 @@ int fdatasync(int file) { return fsync(file); }
 
 int rename(const char* from, const char* to) noexcept {
   return change_name(
-      to, [=] { return REAL(rename)(from, to); }, [=] { state->unsynced.renamed(from, to); });
+      Call::name, to, [=] { return REAL(rename)(from, to); },
+      [=] { state->unsynced.renamed(from, to); });
 }
 
 int mkdir(const char* path, mode_t mode) noexcept {
   return change_name(
-      path, [=] { return REAL(mkdir)(path, mode); }, [=] { state->unsynced.created(path); });
+      Call::make_folder, path, [=] { return REAL(mkdir)(path, mode); },
+      [=] { state->unsynced.created(path); });
 }
 
 int unlinkat(int folder, const char* name, int flags) noexcept {
   return change_name(
-      path_of(folder) / name, [=] { return REAL(unlinkat)(folder, name, flags); }, [] {});
+      Call::name, path_of(folder) / name, [=] { return REAL(unlinkat)(folder, name, flags); },
+      [] {});
+}
+
+int connect(int socket, const sockaddr* address, socklen_t bytes) {
+  if (is_watched() && Turn(Call::connect, "").kind() == FaultKind::s3_outage) {
+    errno = ECONNREFUSED;
+    return -1;
+  }
+  return REAL(connect)(socket, address, bytes);
 }
 
 ssize_t recv(int socket, void* data, size_t bytes, int flags) {
@@ -233,7 +284,7 @@ ssize_t recv(int socket, void* data, size_t bytes, int flags) {
     return received;
   }
   const Turn turn(Call::receive, "");
-  return spoil_reply(turn.kind(), data, received);
+  return spoil_reply(turn.kind(), static_cast<char*>(data), received);
 }
 
 // Transfers on a ring would pass all of this by.

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <string>
 
 // The program's own pread, fsync, rename, recv and so on, which stand before the C library's. So
@@ -18,9 +19,12 @@ enum class FaultKind : uint8_t {
   io_error,
   short_transfers,  ///< And interrupted ones.
   flipped_bit,
+  event,  ///< The call succeeds, after the fault's action.
   s3_error,
   s3_time_out,
-  s3_restart,
+  s3_outage,      ///< Connections are reset, and new ones are refused.
+  s3_throttling,  ///< Three replies in four become 503.
+  s3_event,
 };
 
 struct Fault {
@@ -29,6 +33,8 @@ struct Fault {
   int64_t first_call = 0;  ///< Among those that it could strike.
   int64_t calls = 1;
   uint64_t seed = 0;
+  double seconds = 0;            ///< It lasts at least this long too, unless it is an event.
+  std::function<void()> action;  ///< Of an event.
 };
 
 /// In memory that outlives the process.
@@ -39,6 +45,12 @@ struct FaultCounts {
 
 /// For the rest of this process. A power cut concerns `out`.
 void inject(const Fault& fault, const std::string& out, FaultCounts& counts);
+
+/// While a fault is not armed, calls neither count nor start it.
+void set_armed(bool is_armed);
+
+/// Counts as a call on `path`, for moments at which a run makes none.
+void pass_call_on(const std::string& path);
 
 [[noreturn]] void cut_power();
 
