@@ -143,6 +143,11 @@ void MetricsLog::sync() {
   tail_ = tail_.substr(bytes);
 }
 
+void MetricsLog::discard() {
+  std::error_code absent;
+  if (std::exchange(is_writable_, false)) remove(path_, absent);
+}
+
 void MetricsLog::commit() {
   must_set_aside_ = false;
   std::error_code absent;

@@ -33,6 +33,8 @@ class MetricsLog {
   void write();
   /// After `write`.
   void sync();
+  /// Removes the file, if this log has made it.
+  void discard();
   /// Says that the run's model is saved.
   void commit();
 

@@ -25,10 +25,15 @@ RunLogs::RunLogs(OutputSite& site, std::string plan_json, Observer& observer)
 void RunLogs::continue_from(const Checkpoint& checkpoint) {
   for (const CompanionFile& file : checkpoint.manifest.companions) {
     if (file.name != kMetricsName) continue;
-    read_companion(checkpoint.folder, file, [&](std::string_view text) {
-      metrics_.add_text(text);
-      write_and_sync();
-    });
+    try {
+      read_companion(checkpoint.folder, file, [&](std::string_view text) {
+        metrics_.add_text(text);
+        write_and_sync();
+      });
+    } catch (const std::runtime_error&) {
+      metrics_.discard();  // The next run would take garbled lines for a file of the user's.
+      throw;
+    }
   }
 }
 
