@@ -44,13 +44,15 @@ def data(name, content, *more):
     return [*DATA, put(name, content), *more]
 
 
-def chat(messages):
+def chat(messages, first="a"):
     turns = [{"role": ("user", "assistant")[n % 2], "content": "a"} for n in range(messages)]
+    turns[0]["content"] = first
     return json.dumps({"messages": turns}) + "\n"
 
 
-def template(source):
-    return data("a.jsonl", chat(2) * 9, "--skip-broken", "--chat-template", put("a.jinja", source))
+def template(source, records=None):
+    records = records or chat(2) * 9
+    return data("a.jsonl", records, "--skip-broken", "--chat-template", put("a.jinja", source))
 
 
 def long_text(start, end):
@@ -161,8 +163,17 @@ LIMITS = {
     ("chats.md", "render a chat | 2 s"): {
         "render time": (lambda: template(ENDLESS), "a.jinja .* 2 s"),
     },
+    ("chats.md", "10 ms for each value in it"): {
+        "a large chat's time": (lambda: template(ENDLESS, chat(80)), "a.jinja .* 3 s"),
+    },
     ("chats.md", "render a chat | 16 MiB"): {
         "render memory": (lambda: template("{{ messages[0].role * 2**22 }}"), "a.jinja .* 16 MiB"),
+    },
+    ("chats.md", "2 KiB for each value and 64 bytes for each character"): {
+        "a large chat's memory": (
+            lambda: template("{{ messages[0].content * 65 }}", chat(2, "a " * 261_000)),
+            "a.jinja .* 32 MiB",
+        ),
     },
     ("chats.md", "limit of 1,000 calls"): {
         "macros": (
@@ -223,6 +234,18 @@ LIMITS = {
     },
     ("training.md", "within the model's limit"): {
         "row": (lambda: [*SCRATCH, "--seq-len", "65"], r"\b64\b"),
+    },
+    ("evaluation.md", "within the model's limit"): {
+        "evaluated row": (lambda: ["eval", "model", "text.txt", "--seq-len", "65"], r"\b64\b"),
+    },
+    ("memory.md", "A budget that is too small is refused once"): {
+        "budget": (lambda: [*SCRATCH, "--memory", "40MiB"], "at least --memory"),
+    },
+    ("offloading.md", "more room than its paths have is refused"): {
+        "size=": (
+            lambda: [*config(vocab_size=2**20), "--memory=200MiB", "--offload=p,size=1MiB"],
+            r"has 1(\.0+)? MiB",
+        ),
     },
 }
 CASES = {name: case for cases in LIMITS.values() for name, case in cases.items()}
