@@ -18,7 +18,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int kHangSeconds = 120;
-constexpr JobOptions kShortLimits{.collective_timeout_seconds = 0.4, .peer_timeout_seconds = 0.3};
+const JobOptions kShortLimits{.collective_timeout_seconds = 0.4, .peer_timeout_seconds = 0.3};
 
 const char* setting(const char* name) {
   return std::getenv(name);  // NOLINT(concurrency-mt-unsafe)

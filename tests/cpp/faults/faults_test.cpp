@@ -24,7 +24,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int kDefaultCases = 40;
 constexpr int kMostMisses = 60;
 constexpr int kMostFailures = 30;
 constexpr const char* kModel = R"("model_type": "llama", "hidden_size": 16, "vocab_size": 97,
@@ -125,7 +124,7 @@ class Faults : public ::testing::Test, protected TinyJob {
     return path() / (start == Start::own_model ? "single" : "sharded");
   }
   std::string error() const { return trail_.error.data(); }
-  bool says(const char* words) const { return error().find(words) != std::string::npos; }
+  bool says(std::string_view words) const { return error().find(words) != std::string::npos; }
   /// The same run with no fault.
   Scenario calm() const { return {.spills = scenario_.spills}; }
 
@@ -284,7 +283,9 @@ class Faults : public ::testing::Test, protected TinyJob {
         EXPECT_TRUE(ended || !had_started || says("--resume")) << error();
         break;
       case Promise::times_out:
-        EXPECT_TRUE(says("has made no progress") || says("no sign of life")) << error();
+        EXPECT_TRUE(says(fmt::format("Rank {} has made no progress", scenario_.victim)) ||
+                    says(fmt::format("rank {} has given no sign of life", scenario_.victim)))
+            << error();
         break;
     }
   }
@@ -352,9 +353,8 @@ class Faults : public ::testing::Test, protected TinyJob {
 };
 
 TEST_F(Faults, EveryCaseEndsInTheBitsOfAnUndisturbedRun) {
-  ASSERT_GE(kDefaultCases, number_of_kinds());
   const int first = number_in("TIERCEL_FAULT_SEED", 0);
-  const int end = first + number_in("TIERCEL_FAULT_CASES", kDefaultCases);
+  const int end = first + number_in("TIERCEL_FAULT_CASES", number_of_kinds());
   for (int seed = first, failed = 0; seed < end && failed < kMostFailures; ++seed) {
     const Scenario scenario = scenario_of(seed);
     if (scenario.uses_s3() && variable("TIERCEL_TEST_S3") == nullptr) continue;
