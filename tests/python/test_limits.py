@@ -24,6 +24,11 @@ DATA = ["data", "model", "--no-cache"]
 TRAIN = ["train", "model", "text.txt", "--out", "out", "--steps", "1", "--threads", "1"]
 SCRATCH = [*TRAIN, "--from-scratch"]
 ENDLESS = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
+ENDLESS_IF_LARGE = (
+    "{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
+    "{% if messages[70] %}" + ENDLESS + "{% endif %}"
+)
 CLUSTER = "memory: 8 GiB\nmemory_bandwidth: 50 GB/s\ncpu_flops: 1 Tflop/s\n"
 
 
@@ -164,7 +169,10 @@ LIMITS = {
         "render time": (lambda: template(ENDLESS), "a.jinja .* 2 s"),
     },
     ("chats.md", "10 ms for each value in it"): {
-        "a large chat's time": (lambda: template(ENDLESS, chat(80)), "a.jinja .* 3 s"),
+        "a large chat's time": (
+            lambda: template(ENDLESS_IF_LARGE, chat(80)),
+            "a.jinja .* 3 s",
+        ),
     },
     ("chats.md", "render a chat | 16 MiB"): {
         "render memory": (lambda: template("{{ messages[0].role * 2**22 }}"), "a.jinja .* 16 MiB"),
