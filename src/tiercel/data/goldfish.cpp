@@ -5,6 +5,7 @@
 #include <ranges>
 
 #include "tiercel/core/error.h"
+#include "tiercel/core/range.h"
 #include "tiercel/data/window_hash.h"
 
 namespace tiercel {
