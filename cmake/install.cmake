@@ -29,6 +29,7 @@ list(APPEND headers
      data/token_format.h
      engine/checkpoint/options.h
      engine/inference_site.h
+     engine/least_memory.h
      engine/observer.h
      engine/sampling.h
      engine/train_options.h

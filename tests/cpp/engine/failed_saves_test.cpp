@@ -24,8 +24,13 @@ constexpr std::string_view kPauses = "The run pauses";
 /// Acts on the files after certain steps, and when the run says that it pauses.
 struct Meddler : Listener {
   std::map<int64_t, std::function<void()>> after_step;
+  std::function<void()> at_start = [] {};
   std::function<void()> in_pause = [] {};
 
+  void started(int64_t step) override {
+    Listener::started(step);
+    at_start();
+  }
   void stepped(const StepMetrics& metrics) override {
     Listener::stepped(metrics);
     if (after_step.contains(metrics.step)) after_step[metrics.step]();
@@ -67,9 +72,12 @@ class FailedSaves : public ResumedRuns {
     return error;
   }
 
-  void block_checkpoints() const {
-    create_directories(options.out);
-    std::ofstream(checkpoints().root()) << "no folder";
+  /// Once the run has started, since it would refuse to otherwise.
+  void block_checkpoints() {
+    meddler.at_start = [this] {
+      remove_all(checkpoints().root());
+      std::ofstream(checkpoints().root()) << "no folder";
+    };
   }
 
   /// The staged model is lost, and no other can be begun.
@@ -154,8 +162,8 @@ TEST_F(FailedSaves, ACheckpointIsWaitedForAndChangesNoBit) {
     options.out = path() / fmt::format("out-{}", ranks);
     options.micro_batch = options.group = 1;
     options.checkpoints = {.every_steps = 3, .keep = 9};
-    block_checkpoints();
     meddler = {};
+    block_checkpoints();
     meddler.in_pause = [&] { remove(checkpoints().root()); };
     EXPECT_EQ(meddle(ranks), "");
     EXPECT_EQ(meddler.times_heard(kPauses), 1) << meddler.said;
@@ -189,7 +197,9 @@ TEST_F(FailedSaves, AStopWaitsButNotPastTheDeadline) {
   EXPECT_FALSE(meddler.heard(kPauses));
 
   options.checkpoints.deadline.reset();
+  remove(checkpoints().root());
   meddler = {};
+  block_checkpoints();
   meddler.stop_after = 2;
   meddler.in_pause = [&] { remove(checkpoints().root()); };
   EXPECT_EQ(meddle(), "");

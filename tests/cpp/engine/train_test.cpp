@@ -93,9 +93,11 @@ TEST_F(Train, TheTraceIsJsonWithEveryPhase) {
 TEST_F(Train, AnInterruptedRunLeavesOnlyItsPlanMetricsAndCheckpoint) {
   options_.steps = 100000;
   struct : Recorder {
+    // Once, since a second exception would end the run before it has saved.
     void progress(std::string_view /*phase*/, double /*fraction*/) override {
-      if (!steps.empty()) throw RunError("interrupted");
+      if (!steps.empty() && !std::exchange(has_thrown, true)) throw RunError("interrupted");
     }
+    bool has_thrown = false;
   } interrupter;
   EXPECT_TRUE(fails_with<RunError>(
       "interrupted", [&] { train(options_, *make_simulated_device(), *job_, interrupter); }));
