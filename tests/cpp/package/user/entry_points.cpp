@@ -2,6 +2,7 @@
 
 #include <tiercel/comm/cores.h>
 #include <tiercel/comm/job.h>
+#include <tiercel/core/activity.h>
 #include <tiercel/core/error.h>
 #include <tiercel/data/token_file.h>
 #include <tiercel/engine/evaluation.h>
@@ -14,5 +15,6 @@
 int main() {
   const auto job = tiercel::join_job();
   const tiercel::OwnCores cores(*job, 1);
+  tiercel::note_progress();
   std::cout << std::ifstream("/proc/self/maps").rdbuf();
 }
