@@ -4,7 +4,7 @@
 #include <nanobind/stl/string.h>
 
 #include "bindings.h"
-#include "tiercel/engine/checkpoint/stored_options.h"
+#include "tiercel/checkpoint/stored_options.h"
 
 namespace tiercel::bindings {
 

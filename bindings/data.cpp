@@ -14,7 +14,7 @@
 #include "tiercel/data/packed_part.h"
 #include "tiercel/data/token_file.h"
 #include "tiercel/data/truncation.h"
-#include "tiercel/engine/run_defaults.h"
+#include "tiercel/job/run_defaults.h"
 #include "tiercel/model/config.h"
 
 namespace tiercel::bindings {

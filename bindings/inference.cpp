@@ -6,7 +6,7 @@
 #include "python_observer.h"
 #include "tiercel/engine/evaluation.h"
 #include "tiercel/engine/generation.h"
-#include "tiercel/engine/settings.h"
+#include "tiercel/job/settings.h"
 
 namespace tiercel::bindings {
 namespace {

@@ -9,11 +9,11 @@
 
 #include "bindings.h"
 #include "tiercel/backend/cpu/cpu_backend.h"
-#include "tiercel/comm/cuda_loader.h"
 #include "tiercel/core/cpus.h"
 #include "tiercel/core/error.h"
 #include "tiercel/core/host.h"
 #include "tiercel/core/units.h"
+#include "tiercel/device/cuda_loader.h"
 #include "tiercel/engine/device_choice.h"
 
 namespace tiercel::bindings {

@@ -8,7 +8,7 @@
 #include "bindings.h"
 #include "engine_call.h"
 #include "tiercel/model/layers/head_layout.h"
-#include "tiercel/plan/module_grid.h"
+#include "tiercel/plan/search/module_grid.h"
 
 namespace tiercel::bindings {
 namespace {

@@ -11,7 +11,7 @@
 #include <tuple>
 
 #include "bindings.h"
-#include "tiercel/engine/train_options.h"
+#include "tiercel/job/train_options.h"
 
 namespace tiercel::bindings {
 namespace {

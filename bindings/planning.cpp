@@ -3,7 +3,7 @@
 
 #include "bindings.h"
 #include "engine_call.h"
-#include "tiercel/engine/planning/forecast.h"
+#include "tiercel/plan/forecast/forecast.h"
 
 namespace tiercel::bindings {
 namespace {

@@ -3,7 +3,7 @@
 #include <nanobind/stl/string_view.h>
 
 #include "bindings.h"
-#include "tiercel/engine/observer.h"
+#include "tiercel/job/observer.h"
 
 namespace tiercel::bindings {
 

@@ -8,11 +8,11 @@
 #include "bindings.h"
 #include "engine_call.h"
 #include "python_observer.h"
-#include "tiercel/engine/checkpoint/export.h"
+#include "tiercel/checkpoint/export.h"
 #include "tiercel/engine/merge.h"
 #include "tiercel/engine/run_files.h"
 #include "tiercel/engine/train.h"
-#include "tiercel/engine/untrained_rows.h"
+#include "tiercel/job/untrained_rows.h"
 #include "tiercel/model/weights/adapter_config.h"
 
 namespace tiercel::bindings {

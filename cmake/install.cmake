@@ -27,14 +27,14 @@ list(APPEND headers
      data/batches.h
      data/goldfish.h
      data/token_format.h
-     engine/checkpoint/options.h
+     job/checkpoint_options.h
      engine/inference_site.h
-     engine/least_memory.h
-     engine/observer.h
+     plan/budget/least_memory.h
+     job/observer.h
      engine/sampling.h
-     engine/train_options.h
+     job/train_options.h
      optim/settings.h
-     plan/row_scores.h)
+     passes/row_scores.h)
 foreach(header ${headers})
   cmake_path(GET header PARENT_PATH folder)
   install(FILES src/tiercel/${header} DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/tiercel/${folder})

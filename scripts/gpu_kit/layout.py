@@ -15,7 +15,7 @@ ARCHIVE = "pack.tar.xz"
 MODULE = "libtiercel_cuda.so"
 # Each binary but the Python module, and its folder in a build.
 BINARIES = {
-    MODULE: "src/tiercel/comm/cuda",
+    MODULE: "src/tiercel/device/cuda",
     "gpu_tests": "tests/cpp/cuda",
     "backend_tests": "tests/cpp",
 }

@@ -13,7 +13,15 @@ if(fmt_VERSION VERSION_GREATER_EQUAL 11)
 endif()
 
 # A folder includes only the folders before it.
-foreach(folder core backend comm store program model optim data plan engine audit)
-  add_subdirectory(${folder})
+set(folders core backend comm device store program schedule model optim data passes machine job plan
+            checkpoint engine audit)
+foreach(folder ${folders})
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  # These make the modules that are loaded on demand.
+  list(FILTER sources EXCLUDE REGEX "/tiercel/(backend/cuda|comm/mpi|comm/nccl|device/cuda)/")
+  target_sources(tiercel PRIVATE ${sources})
+  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+    add_subdirectory(${folder})
+  endif()
 endforeach()
 tiercel_compile_by_folder(tiercel)

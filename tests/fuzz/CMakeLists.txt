@@ -19,8 +19,8 @@ set(sources
     data/packing.cpp
     data/selection.cpp
     data/token_file.cpp
-    engine/checkpoint/manifest.cpp
-    engine/checkpoint/state_index.cpp
+    checkpoint/manifest.cpp
+    checkpoint/state_index.cpp
     model/config.cpp
     model/families.cpp
     model/json_object.cpp

@@ -1,7 +1,7 @@
-#include "tiercel/engine/checkpoint/manifest.h"
+#include "tiercel/checkpoint/manifest.h"
 
 #include "input.h"
-#include "tiercel/engine/checkpoint/state_index.h"
+#include "tiercel/checkpoint/state_index.h"
 
 // An input is a line of a state file's index, or a manifest without its checksum.
 void tiercel::testing::parse(std::string_view input) {

@@ -21,7 +21,7 @@ set(CMAKE_FIND_USE_SYSTEM_ENVIRONMENT_PATH OFF)
 set(CUDAToolkit_BIN_DIR ${{CMAKE_SOURCE_DIR}}/toolkit/bin)
 set(CUDAToolkit_VERSION_MAJOR 13)
 add_library(CUDA::nvrtc INTERFACE IMPORTED)
-include({ROOT}/src/tiercel/comm/cuda/libraries.cmake)
+include({ROOT}/src/tiercel/device/cuda/libraries.cmake)
 include({ROOT}/src/tiercel/backend/cuda/kernels/sources.cmake)
 foreach(name with_cudnn library_folders TIERCEL_KERNEL_NVCC_FLAGS)
   message(STATUS "${{name}}=${{${{name}}}}")
@@ -87,7 +87,7 @@ def test_a_register_spill_is_an_error_only_with_werror(tmp_path, strict):
 
 
 def test_the_cuda_extra_has_all_that_the_module_links_to_where_it_looks(tmp_path):
-    module = ROOT / "build/default/src/tiercel/comm/cuda/libtiercel_cuda.so"
+    module = ROOT / "build/default/src/tiercel/device/cuda/libtiercel_cuda.so"
     extra = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     try:
         wheels = [metadata.distribution(Requirement(line).name) for line in extra["cuda"]]

@@ -8,8 +8,8 @@
 #include "tiercel/audit/passages.h"
 #include "tiercel/audit/trained_run.h"
 #include "tiercel/engine/evaluation.h"
-#include "tiercel/engine/model_source.h"
-#include "tiercel/engine/settings.h"
+#include "tiercel/job/model_source.h"
+#include "tiercel/job/settings.h"
 
 namespace tiercel {
 namespace {

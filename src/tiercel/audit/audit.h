@@ -7,8 +7,8 @@
 
 #include "tiercel/audit/compression.h"
 #include "tiercel/engine/inference_site.h"
-#include "tiercel/engine/least_memory.h"
-#include "tiercel/engine/train_options.h"
+#include "tiercel/job/train_options.h"
+#include "tiercel/plan/budget/least_memory.h"
 
 namespace tiercel {
 

@@ -4,8 +4,8 @@
 
 #include "tiercel/audit/records.h"
 #include "tiercel/engine/inference_site.h"
-#include "tiercel/engine/least_memory.h"
-#include "tiercel/engine/train_options.h"
+#include "tiercel/job/train_options.h"
+#include "tiercel/plan/budget/least_memory.h"
 
 namespace tiercel {
 

@@ -7,7 +7,7 @@
 #include "tiercel/data/data_size.h"
 #include "tiercel/data/packed_part.h"
 #include "tiercel/data/permutation.h"
-#include "tiercel/engine/settings.h"
+#include "tiercel/job/settings.h"
 
 namespace tiercel {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "tiercel/audit/canaries.h"
-#include "tiercel/engine/train_options.h"
+#include "tiercel/job/train_options.h"
 
 namespace tiercel {
 

@@ -4,7 +4,7 @@
 
 #include "tiercel/audit/records.h"
 #include "tiercel/engine/inference_site.h"
-#include "tiercel/engine/train_options.h"
+#include "tiercel/job/train_options.h"
 
 namespace tiercel {
 

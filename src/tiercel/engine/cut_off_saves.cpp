@@ -2,7 +2,7 @@
 
 #include <unistd.h>
 
-#include "tiercel/engine/checkpoint/failure.h"
+#include "tiercel/checkpoint/failure.h"
 #include "tiercel/model/weights/save_journal.h"
 #include "tiercel/store/file/scratch_folder.h"
 

@@ -3,7 +3,7 @@
 #include <filesystem>
 
 #include "tiercel/core/error.h"
-#include "tiercel/engine/train_options.h"
+#include "tiercel/job/train_options.h"
 
 // A command calls these before it reads anything of a folder. They tell `note` what they did.
 

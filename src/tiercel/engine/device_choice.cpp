@@ -4,9 +4,9 @@
 #include <utility>
 
 #include "tiercel/comm/agreement.h"
-#include "tiercel/comm/cuda_loader.h"
 #include "tiercel/core/host.h"
 #include "tiercel/core/units.h"
+#include "tiercel/device/cuda_loader.h"
 #include "tiercel/engine/check/device_check.h"
 #include "tiercel/engine/check/operation_check.h"
 

@@ -3,9 +3,9 @@
 #include <memory>
 #include <string>
 
-#include "tiercel/comm/device.h"
-#include "tiercel/engine/observer.h"
-#include "tiercel/engine/train_options.h"
+#include "tiercel/device/device.h"
+#include "tiercel/job/observer.h"
+#include "tiercel/job/train_options.h"
 
 namespace tiercel {
 

@@ -2,9 +2,9 @@
 
 #include "tiercel/data/batches.h"
 #include "tiercel/engine/inference_site.h"
-#include "tiercel/engine/least_memory.h"
-#include "tiercel/engine/train_options.h"
-#include "tiercel/plan/row_scores.h"
+#include "tiercel/job/train_options.h"
+#include "tiercel/passes/row_scores.h"
+#include "tiercel/plan/budget/least_memory.h"
 
 namespace tiercel {
 

@@ -6,7 +6,7 @@
 #include "tiercel/core/hash.h"
 #include "tiercel/engine/cut_off_saves.h"
 #include "tiercel/engine/inference_run.h"
-#include "tiercel/plan/generation_programs.h"
+#include "tiercel/passes/generation_programs.h"
 
 namespace tiercel {
 namespace {

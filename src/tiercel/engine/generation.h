@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "tiercel/engine/inference_site.h"
-#include "tiercel/engine/least_memory.h"
 #include "tiercel/engine/sampling.h"
-#include "tiercel/engine/train_options.h"
+#include "tiercel/job/train_options.h"
+#include "tiercel/plan/budget/least_memory.h"
 
 namespace tiercel {
 

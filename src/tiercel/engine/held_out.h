@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "tiercel/engine/rank_trainer.h"
-#include "tiercel/engine/train_options.h"
+#include "tiercel/job/train_options.h"
 
 namespace tiercel {
 

@@ -7,12 +7,12 @@
 #include "tiercel/comm/agreement.h"
 #include "tiercel/core/host.h"
 #include "tiercel/core/ram_disk.h"
-#include "tiercel/engine/arena_budget.h"
 #include "tiercel/engine/cut_off_saves.h"
-#include "tiercel/engine/model_source.h"
-#include "tiercel/engine/run_report.h"
-#include "tiercel/engine/shard_transfer.h"
+#include "tiercel/job/model_source.h"
 #include "tiercel/model/weights/stored_adapter.h"
+#include "tiercel/passes/shard_transfer.h"
+#include "tiercel/plan/budget/arena_budget.h"
+#include "tiercel/plan/forecast/run_report.h"
 
 namespace tiercel {
 namespace {

@@ -5,14 +5,14 @@
 #include <string_view>
 
 #include "tiercel/engine/device_choice.h"
-#include "tiercel/engine/executor.h"
 #include "tiercel/engine/inference_site.h"
-#include "tiercel/engine/least_memory.h"
-#include "tiercel/engine/memory_budget.h"
-#include "tiercel/engine/settings.h"
-#include "tiercel/engine/warning_queue.h"
-#include "tiercel/plan/recipe_placer.h"
-#include "tiercel/plan/transfer_programs.h"
+#include "tiercel/job/settings.h"
+#include "tiercel/job/warning_queue.h"
+#include "tiercel/passes/transfer_programs.h"
+#include "tiercel/plan/budget/least_memory.h"
+#include "tiercel/plan/budget/memory_budget.h"
+#include "tiercel/schedule/executor/executor.h"
+#include "tiercel/schedule/recipe_placer.h"
 
 namespace tiercel {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "tiercel/comm/communicator.h"
-#include "tiercel/engine/observer.h"
+#include "tiercel/job/observer.h"
 
 namespace tiercel {
 

@@ -6,8 +6,8 @@
 
 #include "tiercel/core/stopwatch.h"
 #include "tiercel/engine/cut_off_saves.h"
-#include "tiercel/engine/model_source.h"
 #include "tiercel/engine/output_files.h"
+#include "tiercel/job/model_source.h"
 #include "tiercel/model/lora.h"
 #include "tiercel/model/weights/merge_rounding.h"
 

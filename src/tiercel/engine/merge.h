@@ -1,7 +1,7 @@
 #pragma once
 
-#include "tiercel/engine/observer.h"
-#include "tiercel/engine/train_options.h"
+#include "tiercel/job/observer.h"
+#include "tiercel/job/train_options.h"
 #include "tiercel/model/weights/weights.h"
 
 namespace tiercel {

@@ -8,9 +8,9 @@
 #include <tuple>
 #include <utility>
 
+#include "tiercel/checkpoint/failure.h"
+#include "tiercel/checkpoint/folder.h"
 #include "tiercel/core/folder.h"
-#include "tiercel/engine/checkpoint/failure.h"
-#include "tiercel/engine/checkpoint/folder.h"
 #include "tiercel/model/weights/save_journal.h"
 #include "tiercel/model/weights/weights.h"
 

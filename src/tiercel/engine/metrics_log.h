@@ -6,7 +6,7 @@
 
 #include "tiercel/core/content.h"
 #include "tiercel/core/error.h"
-#include "tiercel/engine/observer.h"
+#include "tiercel/job/observer.h"
 
 namespace tiercel {
 

@@ -4,8 +4,8 @@
 #include <fstream>
 #include <iterator>
 
+#include "tiercel/checkpoint/folder.h"
 #include "tiercel/core/error.h"
-#include "tiercel/engine/checkpoint/folder.h"
 #include "tiercel/engine/run_files.h"
 #include "tiercel/model/weights/weights.h"
 

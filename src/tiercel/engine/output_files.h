@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "tiercel/engine/train_options.h"
+#include "tiercel/job/train_options.h"
 
 namespace tiercel {
 

@@ -6,9 +6,9 @@
 
 #include "tiercel/comm/agreement.h"
 #include "tiercel/core/stopwatch.h"
-#include "tiercel/engine/arena_budget.h"
-#include "tiercel/engine/shard_transfer.h"
 #include "tiercel/optim/learning_rate.h"
+#include "tiercel/passes/shard_transfer.h"
+#include "tiercel/plan/budget/arena_budget.h"
 
 namespace tiercel {
 namespace {

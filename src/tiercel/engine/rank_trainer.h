@@ -4,13 +4,13 @@
 #include <optional>
 #include <string_view>
 
-#include "tiercel/engine/executor.h"
-#include "tiercel/engine/progress.h"
 #include "tiercel/engine/row_scorer.h"
-#include "tiercel/engine/settings.h"
 #include "tiercel/engine/step_counter.h"
-#include "tiercel/engine/trace.h"
-#include "tiercel/plan/planner.h"
+#include "tiercel/job/progress.h"
+#include "tiercel/job/settings.h"
+#include "tiercel/plan/search/planner.h"
+#include "tiercel/schedule/executor/executor.h"
+#include "tiercel/schedule/executor/trace.h"
 
 namespace tiercel {
 

@@ -3,9 +3,9 @@
 #include <functional>
 #include <optional>
 
-#include "tiercel/engine/executor.h"
-#include "tiercel/engine/observer.h"
-#include "tiercel/plan/score_program.h"
+#include "tiercel/job/observer.h"
+#include "tiercel/passes/score_program.h"
+#include "tiercel/schedule/executor/executor.h"
 
 namespace tiercel {
 

@@ -5,7 +5,7 @@
 #include "tiercel/comm/agreement.h"
 #include "tiercel/core/ram_disk.h"
 #include "tiercel/engine/held_out.h"
-#include "tiercel/engine/model_source.h"
+#include "tiercel/job/model_source.h"
 
 namespace tiercel {
 

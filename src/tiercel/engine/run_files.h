@@ -4,9 +4,9 @@
 #include <optional>
 
 #include "tiercel/comm/communicator.h"
-#include "tiercel/engine/same_job.h"
-#include "tiercel/engine/settings.h"
-#include "tiercel/engine/warning_queue.h"
+#include "tiercel/job/same_job.h"
+#include "tiercel/job/settings.h"
+#include "tiercel/job/warning_queue.h"
 #include "tiercel/model/weights/weights.h"
 #include "tiercel/store/chunk_store.h"
 

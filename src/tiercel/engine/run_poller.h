@@ -5,9 +5,9 @@
 
 #include "tiercel/core/interruption.h"
 #include "tiercel/core/stopwatch.h"
-#include "tiercel/engine/executor.h"
-#include "tiercel/engine/shielded_observer.h"
-#include "tiercel/engine/warning_queue.h"
+#include "tiercel/job/shielded_observer.h"
+#include "tiercel/job/warning_queue.h"
+#include "tiercel/schedule/executor/executor.h"
 
 namespace tiercel {
 

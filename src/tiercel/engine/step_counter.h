@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "tiercel/comm/communicator.h"
-#include "tiercel/engine/observer.h"
-#include "tiercel/plan/step_program.h"
+#include "tiercel/job/observer.h"
+#include "tiercel/passes/step_program.h"
 
 namespace tiercel {
 

@@ -5,24 +5,24 @@
 #include <utility>
 
 #include "tiercel/backend/cpu/cpu_backend.h"
+#include "tiercel/checkpoint/checkpointer.h"
+#include "tiercel/checkpoint/failure.h"
+#include "tiercel/checkpoint/stored_options.h"
 #include "tiercel/comm/agreement.h"
 #include "tiercel/core/host.h"
 #include "tiercel/core/stopwatch.h"
-#include "tiercel/engine/budgeted_plan.h"
-#include "tiercel/engine/checkpoint/checkpointer.h"
-#include "tiercel/engine/checkpoint/failure.h"
-#include "tiercel/engine/checkpoint/stored_options.h"
 #include "tiercel/engine/device_choice.h"
 #include "tiercel/engine/held_out.h"
 #include "tiercel/engine/output_files.h"
-#include "tiercel/engine/planning/layout_choice.h"
-#include "tiercel/engine/planning/plan_record.h"
-#include "tiercel/engine/planning/plan_watch.h"
 #include "tiercel/engine/rank_trainer.h"
 #include "tiercel/engine/run_files.h"
 #include "tiercel/engine/run_poller.h"
-#include "tiercel/engine/run_report.h"
-#include "tiercel/engine/shard_transfer.h"
+#include "tiercel/passes/shard_transfer.h"
+#include "tiercel/plan/budget/budgeted_plan.h"
+#include "tiercel/plan/forecast/layout_choice.h"
+#include "tiercel/plan/forecast/plan_record.h"
+#include "tiercel/plan/forecast/plan_watch.h"
+#include "tiercel/plan/forecast/run_report.h"
 
 namespace tiercel {
 namespace {

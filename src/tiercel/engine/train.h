@@ -1,8 +1,8 @@
 #pragma once
 
 #include "tiercel/comm/communicator.h"
-#include "tiercel/engine/observer.h"
-#include "tiercel/engine/train_options.h"
+#include "tiercel/job/observer.h"
+#include "tiercel/job/train_options.h"
 
 namespace tiercel {
 

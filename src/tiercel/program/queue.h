@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "tiercel/comm/device.h"
+#include "tiercel/device/device.h"
 
 namespace tiercel {
 

@@ -11,10 +11,3 @@ if(TIERCEL_XXH3_DISPATCH AND EXISTS "${libxxhash_INCLUDEDIR}/xxh_x86dispatch.h")
   set_source_files_properties(checksum.cpp TARGET_DIRECTORY tiercel
                               PROPERTIES COMPILE_DEFINITIONS TIERCEL_XXH3_DISPATCH)
 endif()
-
-target_sources(tiercel PRIVATE
-  checksum.cpp device_lock.cpp lane.cpp lease.cpp open_store.cpp path_failure.cpp path_spec.cpp
-  placement.cpp probe.cpp rates.cpp text.cpp tier.cpp waiting_room.cpp
-  file/extents.cpp file/file_path.cpp file/io_queue.cpp file/scratch_folder.cpp
-  s3/bucket.cpp s3/client.cpp s3/exchange.cpp s3/keyring.cpp s3/listing.cpp s3/objects.cpp
-  s3/remedy.cpp s3/request.cpp s3/s3_path.cpp s3/scratch_prefix.cpp s3/settings.cpp)

@@ -1,6 +1,6 @@
 // As much of libtiercel_cuda.so and of its NVRTC, cuBLAS and NCCL as probing calls.
 
-#include "tiercel/comm/cuda_module.h"
+#include "tiercel/device/cuda_module.h"
 
 extern "C" {
 

@@ -6,7 +6,7 @@
 #include <filesystem>
 #include <memory>
 
-#include "tiercel/comm/cuda_loader.h"
+#include "tiercel/device/cuda_loader.h"
 
 namespace tiercel::testing {
 

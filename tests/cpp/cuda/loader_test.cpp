@@ -7,8 +7,8 @@
 
 #include "support/expect_error.h"
 #include "support/temp_folder.h"
-#include "tiercel/comm/cuda_driver.h"
-#include "tiercel/comm/cuda_loader.h"
+#include "tiercel/device/cuda_driver.h"
+#include "tiercel/device/cuda_loader.h"
 
 namespace tiercel::testing {
 namespace {

@@ -3,8 +3,8 @@
 #include <atomic>
 #include <future>
 
-#include "tiercel/comm/cuda/notifier.h"
 #include "tiercel/comm/nccl/watchdog.h"
+#include "tiercel/device/cuda/notifier.h"
 
 namespace tiercel::testing {
 namespace {

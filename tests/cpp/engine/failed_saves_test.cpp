@@ -10,7 +10,7 @@
 
 #include "engine/resumed_runs.h"
 #include "engine/scenario.h"
-#include "tiercel/engine/checkpoint/output_claim.h"
+#include "tiercel/checkpoint/output_claim.h"
 #include "tiercel/engine/metrics_log.h"
 #include "tiercel/model/weights/weights.h"
 

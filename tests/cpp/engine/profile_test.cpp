@@ -9,8 +9,8 @@
 #include "tiercel/backend/cpu/cpu_backend.h"
 #include "tiercel/core/pages.h"
 #include "tiercel/core/units.h"
-#include "tiercel/engine/planning/plan_watch.h"
-#include "tiercel/plan/simulator.h"
+#include "tiercel/machine/simulator.h"
+#include "tiercel/plan/forecast/plan_watch.h"
 
 namespace tiercel::testing {
 namespace {

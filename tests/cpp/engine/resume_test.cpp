@@ -2,9 +2,9 @@
 
 #include "engine/resumed_runs.h"
 #include "support/simulated_device.h"
-#include "tiercel/engine/checkpoint/export.h"
-#include "tiercel/engine/checkpoint/resumption.h"
-#include "tiercel/engine/checkpoint/stored_options.h"
+#include "tiercel/checkpoint/export.h"
+#include "tiercel/checkpoint/resumption.h"
+#include "tiercel/checkpoint/stored_options.h"
 #include "tiercel/model/weights/weights.h"
 
 namespace tiercel::testing {

@@ -5,7 +5,7 @@
 #include "support/expect_error.h"
 #include "support/thread_job.h"
 #include "support/tiny_job.h"
-#include "tiercel/engine/checkpoint/folder.h"
+#include "tiercel/checkpoint/folder.h"
 
 namespace tiercel::testing {
 

@@ -1,4 +1,4 @@
-#include "tiercel/engine/run_defaults.h"
+#include "tiercel/job/run_defaults.h"
 
 #include <gtest/gtest.h>
 
@@ -10,7 +10,7 @@
 #include "support/expect_error.h"
 #include "support/tiny_job.h"
 #include "tiercel/engine/run_files.h"
-#include "tiercel/engine/settings.h"
+#include "tiercel/job/settings.h"
 
 namespace tiercel {
 namespace {

@@ -3,9 +3,9 @@
 #include "engine/resumed_runs.h"
 #include "tiercel/backend/cpu/cpu_backend.h"
 #include "tiercel/backend/matmul_choices.h"
-#include "tiercel/engine/checkpoint/pacing.h"
-#include "tiercel/engine/checkpoint/room.h"
-#include "tiercel/engine/checkpoint/state_file.h"
+#include "tiercel/checkpoint/pacing.h"
+#include "tiercel/checkpoint/room.h"
+#include "tiercel/checkpoint/state_file.h"
 #include "tiercel/model/weights/weights.h"
 
 namespace tiercel::testing {

@@ -17,7 +17,7 @@
 #include "faults/attempt.h"
 #include "model/model_folder.h"
 #include "support/tiny_job.h"
-#include "tiercel/engine/checkpoint/folder.h"
+#include "tiercel/checkpoint/folder.h"
 
 namespace tiercel::testing {
 namespace {

@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "faults/system_calls.h"
-#include "tiercel/engine/train_options.h"
+#include "tiercel/job/train_options.h"
 
 // What a seed stands for: a run, a fault, and what Tiercel promises about it.
 

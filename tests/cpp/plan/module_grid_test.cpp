@@ -1,4 +1,4 @@
-#include "tiercel/plan/module_grid.h"
+#include "tiercel/plan/search/module_grid.h"
 
 #include <gtest/gtest.h>
 

@@ -2,8 +2,8 @@
 
 #include <random>
 
-#include "tiercel/plan/addresses.h"
-#include "tiercel/plan/memory_profile.h"
+#include "tiercel/schedule/addresses.h"
+#include "tiercel/schedule/memory_profile.h"
 
 namespace tiercel {
 namespace {

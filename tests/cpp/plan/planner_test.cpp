@@ -1,9 +1,9 @@
-#include "tiercel/plan/planner.h"
+#include "tiercel/plan/search/planner.h"
 
 #include <gtest/gtest.h>
 
 #include "tiercel/core/units.h"
-#include "tiercel/plan/batching_choice.h"
+#include "tiercel/plan/search/batching_choice.h"
 
 namespace tiercel {
 namespace {

@@ -4,8 +4,8 @@
 #include <string_view>
 
 #include "plan/small_job.h"
-#include "tiercel/plan/score_program.h"
-#include "tiercel/plan/step_sketch.h"
+#include "tiercel/passes/score_program.h"
+#include "tiercel/plan/search/step_sketch.h"
 
 namespace tiercel::testing {
 namespace {

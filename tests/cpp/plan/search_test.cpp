@@ -6,10 +6,10 @@
 
 #include "plan/small_job.h"
 #include "tiercel/core/units.h"
-#include "tiercel/plan/cluster.h"
-#include "tiercel/plan/estimate.h"
-#include "tiercel/plan/layout_search.h"
-#include "tiercel/plan/step_sketch.h"
+#include "tiercel/machine/cluster.h"
+#include "tiercel/plan/search/estimate.h"
+#include "tiercel/plan/search/layout_search.h"
+#include "tiercel/plan/search/step_sketch.h"
 
 namespace tiercel::testing {
 namespace {

@@ -1,4 +1,4 @@
-#include "tiercel/plan/simulator.h"
+#include "tiercel/machine/simulator.h"
 
 #include <gtest/gtest.h>
 

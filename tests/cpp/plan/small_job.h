@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tiercel/plan/paper_job.h"
+#include "tiercel/passes/paper_job.h"
 
 namespace tiercel::testing {
 

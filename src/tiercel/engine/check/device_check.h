@@ -2,7 +2,7 @@
 
 #include <filesystem>
 
-#include "tiercel/comm/device.h"
+#include "tiercel/device/device.h"
 
 namespace tiercel {
 

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "tiercel/comm/device.h"
+#include "tiercel/device/device.h"
 
 namespace tiercel {
 

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "tiercel/backend/backend.h"
-#include "tiercel/comm/device.h"
 #include "tiercel/comm/grid.h"
+#include "tiercel/device/device.h"
 #include "tiercel/engine/check/findings.h"
 
 // These checks need an idle device, use its events 0 and 1, and take 8 MiB of host memory and 4 MiB

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "tiercel/comm/device.h"
 #include "tiercel/core/pages.h"
+#include "tiercel/device/device.h"
 
 namespace tiercel {
 

@@ -3,9 +3,9 @@
 #include "cuda/mirror.h"
 #include "cuda_stand_in/rules.h"
 #include "cuda_stand_in/tests/fixture.h"
-#include "tiercel/comm/cuda_loader.h"
 #include "tiercel/core/pages.h"
 #include "tiercel/core/units.h"
+#include "tiercel/device/cuda_loader.h"
 
 namespace tiercel::testing {
 namespace {

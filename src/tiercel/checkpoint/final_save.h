@@ -1,0 +1,56 @@
+#pragma once
+
+#include "tiercel/checkpoint/run_logs.h"
+#include "tiercel/checkpoint/save_attempts.h"
+#include "tiercel/passes/shard_transfer.h"
+
+namespace tiercel {
+
+/// Leaves a finished run's model in `out`, with its logs and its last checkpoint.
+class FinalSave {
+ public:
+  /// Only the first rank has a `writer` and `logs`.
+  struct Parts {
+    const TrainOptions& options;
+    RankTrainer& trainer;
+    ShardCollector& collector;
+    ModelWriter* writer;
+    RunLogs* logs;
+    SaveAttempts& attempts;
+    Communicator& job;
+    Observer& observer;
+  };
+
+  FinalSave(const Parts& parts, const Executor::Poll& poll);
+
+  /// On all ranks. If the model cannot be saved, it saves what it can and throws a RunError that
+  /// says how to go on.
+  void run();
+
+ private:
+  void save_model();
+  std::string try_model();
+  std::string write_weights();
+  void publish_model();
+  void complete_output();
+
+  const TrainOptions& options_;
+  RankTrainer& trainer_;
+  ShardCollector& collector_;
+  ModelWriter* writer_;
+  RunLogs* logs_;
+  SaveAttempts& attempts_;
+  Communicator& job_;
+  Observer& observer_;
+  const Executor::Poll& poll_;
+
+  OutputSite& site_ = attempts_.site();
+  SavePacing& pacing_ = attempts_.pacing();
+  CheckpointSaver& saver_ = attempts_.saver();
+  int64_t step_ = trainer_.progress().step;
+  /// So that a run which was worth saving can be made longer.
+  bool saves_end_ = pacing_.saves() && (pacing_.is_chosen() || saver_.saved_step() > 0);
+  bool has_written_weights_ = false;
+};
+
+}  // namespace tiercel

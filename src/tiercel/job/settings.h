@@ -1,0 +1,41 @@
+#pragma once
+
+#include <optional>
+
+#include "tiercel/data/batches.h"
+#include "tiercel/data/data_size.h"
+#include "tiercel/data/row_fill.h"
+#include "tiercel/job/train_options.h"
+#include "tiercel/model/config.h"
+
+namespace tiercel {
+
+/// Which settings were left to the defaults, and what those went by.
+struct ChosenDefaults {
+  std::optional<DataSize> data;  ///< Of the training side, once there is a token file.
+  bool row_length = false;
+  bool batch_rows = false;
+  bool epochs = false;
+  bool warmup = false;
+  bool rate = false;
+};
+
+/// What decides the result of a run, checked, with every default filled in.
+struct Settings {
+  ModelConfig model;
+  GridShape grid{};
+  DType precision = DType::bf16;
+  BatchOptions batches;
+  OptimizerSettings optimizer;
+  ChosenDefaults chosen;
+  RowFill fill;  ///< Of full rows until the data is opened. It decides only what a step costs.
+};
+
+/// Reads the model's configuration, and throws a UserError for any option that cannot work. The
+/// defaults follow the data. Without a token file they are those of `resolve_scoring_settings`.
+Settings resolve_settings(const TrainOptions& options, int ranks);
+
+/// The same for a pass that trains nothing: rows of the usual length, and enough for every rank.
+Settings resolve_scoring_settings(const TrainOptions& options, int ranks);
+
+}  // namespace tiercel

@@ -1,0 +1,72 @@
+#include "tiercel/passes/generation_programs.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "tiercel/model/layers/rotary.h"
+#include "tiercel/passes/forward_writer.h"
+
+namespace tiercel {
+namespace {
+
+Program program_with_cache(const TrainingJob& job, const KeyValueCache& cache) {
+  TIERCEL_ASSERT(job.decoder.grid().ranks() == 1);
+  std::vector<Chunk> state = job.state.chunks();
+  state.insert(state.end(), cache.chunks().begin(), cache.chunks().end());
+  return {Lifetime::repeating, job.decoder.grid(), job.has_device, std::move(state)};
+}
+
+}  // namespace
+
+Program make_prompt_program(const TrainingJob& job, int64_t micro_batch_rows,
+                            const KeyValueCache& cache, const GenerationPorts& ports) {
+  Program program = program_with_cache(job, cache);
+  ForwardWriter writer(program, job);
+  writer.pass().cache = &cache;
+  writer.pass().rotations =
+      rotation_table(program, job.decoder.config().rope_frequencies, job.row_length);
+  const std::vector<MicroBatch> batches = read_full_rows(
+      program, job.layout({micro_batch_rows}), job.row_length,
+      [&ports](int64_t row, const RowBuffers& buffers) { ports.fill_prompt(row, buffers); });
+  // No key depends on the last MLP.
+  writer.hidden_states(batches, job.decoder.blocks().size() - 1);
+  return program;
+}
+
+Program make_decoding_program(const TrainingJob& job, const KeyValueCache& cache,
+                              GenerationPorts& ports) {
+  const ModelConfig& config = job.decoder.config();
+  TrainingJob tokens = job;
+  tokens.row_length = 1;
+  Program program = program_with_cache(job, cache);
+  ForwardWriter writer(program, tokens);
+  writer.pass().cache = &cache;
+  writer.pass().extends_cache = true;
+  writer.pass().rotations =
+      rotation_table(program, config.rope_frequencies, job.batch_rows,
+                     [&ports](int64_t sequence) { return ports.lengths[sequence] - 1; });
+  const auto fill = [&ports, &config](int64_t sequence, const RowBuffers& buffers) {
+    // Rotary positions are rows of the table, which here has one for each sequence.
+    const bool rotary = !config.rope_frequencies.empty();
+    const int64_t position = std::max<int64_t>(0, ports.lengths[sequence] - 1);
+    buffers.ids[0] = ports.last_tokens[sequence];
+    buffers.positions[0] = static_cast<int32_t>(rotary ? sequence : position);
+  };
+  const std::vector<MicroBatch> batches =
+      read_full_rows(program, tokens.layout({job.batch_rows}), 1, fill);
+  const Value hidden = writer.hidden_states(batches, job.decoder.blocks().size()).front();
+
+  const Value logits = job.decoder.head().logits(writer.pass(), hidden);
+  program.compute_on(
+      Queue::host, {"choose tokens"},
+      [&ports](Backend& /*backend*/, Tensor logits) {
+        for (int64_t sequence = 0; sequence < logits.rows; ++sequence) {
+          if (ports.lengths[sequence] == 0) continue;
+          ports.take_logits(sequence, logits.slice_rows({sequence, sequence + 1}).values<float>());
+        }
+      },
+      in(logits));
+  return program;
+}
+
+}  // namespace tiercel

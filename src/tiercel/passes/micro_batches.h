@@ -1,0 +1,39 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "tiercel/data/batches.h"
+#include "tiercel/data/row_fill.h"
+#include "tiercel/model/layers/pass.h"
+#include "tiercel/passes/batching.h"
+
+namespace tiercel {
+
+/// Writes a row of the whole batch for a program that is running. It may be asked more than once.
+using RowPort = std::function<void(int64_t row, const RowBuffers&)>;
+
+/// Room for one row.
+class RowBuffer {
+ public:
+  explicit RowBuffer(int64_t length) : length_(length) {}
+
+  /// The row is empty if `fill` leaves it alone.
+  RowBuffers read(const RowPort& fill, int64_t row);
+
+ private:
+  int64_t length_;
+  std::vector<int32_t> values_;  ///< Empty until it is used: most programs are only planned.
+};
+
+/// The micro-batches of a group, with the operations that write them. Each has room for full rows,
+/// and holds the tokens that its loss depends on, end to end. Its ids past those are -1.
+std::vector<MicroBatch> read_micro_batches(Program& program, const GroupLayout& layout,
+                                           int64_t row_length, RowFill expected,
+                                           const RowPort& fill);
+
+/// The same for generation, which has no targets, and computes every row in full.
+std::vector<MicroBatch> read_full_rows(Program& program, const GroupLayout& layout,
+                                       int64_t row_length, const RowPort& fill);
+
+}  // namespace tiercel

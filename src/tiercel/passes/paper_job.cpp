@@ -1,0 +1,60 @@
+#include "tiercel/passes/paper_job.h"
+
+#include <fmt/ranges.h>
+
+namespace tiercel {
+namespace {
+
+constexpr double kTinyStepFlops = 5e9;
+/// A parameter's update and transfers cost about as much as its arithmetic for so many tokens.
+constexpr int64_t kTokensPerUpdate = 64;
+
+MomentFormat moments_of(const TrainingJob& job) {
+  for (ParameterId id = 0; id < std::ssize(job.decoder.parameters()); ++id) {
+    const DType dtype = job.state.shard(id).first_moment.dtype;
+    if (dtype != DType::f32) return dtype == DType::bf16 ? MomentFormat::bf16 : MomentFormat::int8;
+  }
+  return MomentFormat::fp32;
+}
+
+}  // namespace
+
+JobShape JobShape::of(const TrainingJob& job) {
+  return {job.decoder.config(), job.decoder.grid(), job.precision,  moments_of(job),
+          job.batch_rows,       job.row_length,     job.has_device, job.fill};
+}
+
+JobShape JobShape::with_layers(int64_t count) const {
+  JobShape shape = *this;
+  shape.model.tile_values = tile_values_of(model);
+  shape.model.layers.resize(count);
+  return shape;
+}
+
+bool JobShape::is_tiny() const {
+  const auto tokens = static_cast<double>(batch_rows * row_length + kTokensPerUpdate);
+  return 6 * tokens * static_cast<double>(parameter_count(model)) < kTinyStepFlops;
+}
+
+std::string JobShape::key() const {
+  return fmt::format(
+      "{} {} layers {} hidden {} mlp {} heads {}/{} vocabulary {} parameters {} lora {}/{} tile {} "
+      "grid {} types {}/{} batch {}x{} filled {:.3}/{:.3}",
+      model.family, has_device ? "gpu" : "cpu", layers(), model.hidden, model.mlp, model.heads,
+      model.kv_heads, model.vocabulary, parameter_count(model), model.lora.rank,
+      model.lora.targets.size(), tile_values_of(model), fmt::join(grid.shape, ","),
+      static_cast<int>(precision), static_cast<int>(moments), batch_rows, row_length, fill.tokens,
+      fill.targets);
+}
+
+PaperJob::PaperJob(const JobShape& shape)
+    : decoder_(shape.model, shape.grid),
+      state_(decoder_.parameters(), shape.grid, shape.precision, {.moments = shape.moments}, 0),
+      job_{decoder_,         state_,           shape.precision, shape.batch_rows,
+           shape.row_length, shape.has_device, shape.fill} {
+  ports_.step.fill_row = [](int64_t /*row*/, const RowBuffers& /*buffers*/) {};
+  ports_.step.whole_rows = shape.fill.document == 1;
+  ports_.step.pending.emplace();
+}
+
+}  // namespace tiercel

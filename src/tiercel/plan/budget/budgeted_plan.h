@@ -1,0 +1,26 @@
+#pragma once
+
+#include "tiercel/engine/rank_trainer.h"
+#include "tiercel/job/train_options.h"
+#include "tiercel/machine/profile.h"
+#include "tiercel/plan/budget/arena_budget.h"
+
+namespace tiercel {
+
+struct BudgetedPlan {
+  Plan plan;
+  MemoryBudget budget;
+  Arenas room;              ///< What the plan's arenas were allowed.
+  int64_t probe_bytes = 0;  ///< What measuring took of the host's, before the arena was there.
+};
+
+/// It must not outlive the trainer. `steps` may be unknown.
+MemoryDemand demand_of_training(const TrainOptions& options, const RankTrainer& trainer,
+                                std::optional<int64_t> steps);
+
+/// Completes the profile and plans a run of `steps` within the user's limits. All ranks call it,
+/// and all throw a UserError if the memory, the device memory or the paths of any are too small.
+BudgetedPlan plan_within_budget(const TrainOptions& options, const RankTrainer& trainer,
+                                const Hardware& hardware, Profile& profile, int64_t steps);
+
+}  // namespace tiercel

@@ -1,0 +1,125 @@
+#include "tiercel/plan/search/layout_search.h"
+
+#include <algorithm>
+#include <set>
+
+#include "tiercel/plan/search/estimate.h"
+#include "tiercel/plan/search/step_sketch.h"
+
+namespace tiercel {
+namespace {
+
+constexpr size_t kFewGrids = 60;
+/// The search ends when so many of the best grids have no neighbour left to try.
+constexpr size_t kBeam = 3;
+constexpr int kFarthestMove = 4;
+
+/// Whether `to` is `from` with a few ranks' worth of one axis moved to another.
+bool is_neighbour(const GridShape& from, const GridShape& to) {
+  int changed = 0;
+  int factor = 0;
+  for (size_t axis = 0; axis < from.size(); ++axis) {
+    changed += from[axis] != to[axis] ? 1 : 0;
+    if (to[axis] > from[axis] && to[axis] % from[axis] == 0) factor = to[axis] / from[axis];
+  }
+  bool prime = factor > 1;
+  for (int divisor = 2; divisor * divisor <= factor; ++divisor) prime &= factor % divisor != 0;
+  return changed == 2 && (prime || factor == kFarthestMove);
+}
+
+}  // namespace
+
+std::vector<GridShape> possible_grids(int ranks, const GridLimits& limits) {
+  std::vector<int> divisors;
+  for (int size = 1; size <= ranks; ++size) {
+    if (ranks % size == 0) divisors.push_back(size);
+  }
+  std::vector<GridShape> grids;
+  for (const int x : divisors) {
+    for (const int y : divisors) {
+      const int replicas = ranks / x / y;
+      if (ranks / x % y != 0 || replicas > limits.batch_rows) continue;
+      if (x > limits.most_on_x || y > limits.most_on_y) continue;
+      for (const int d : divisors) {
+        if (replicas % d == 0) grids.push_back({x, y, replicas / d, d});
+      }
+    }
+  }
+  return grids;
+}
+
+std::vector<GridShape> possible_grids(const JobShape& shape) {
+  return possible_grids(shape.grid.ranks(), {most_parts(shape.model, Axis::x),
+                                             most_parts(shape.model, Axis::y), shape.batch_rows});
+}
+
+std::vector<CostedGrid> search_grids(const std::vector<GridShape>& possible, const GridShape& usual,
+                                     int ranks_per_host,
+                                     const std::function<double(const GridShape&)>& seconds_on) {
+  std::vector<CostedGrid> ranking;
+  const auto try_where = [&](auto wanted) {
+    for (const GridShape& grid : possible) {
+      if (!wanted(grid) || std::ranges::count(ranking, grid, &CostedGrid::shape) > 0) continue;
+      ranking.push_back({grid, seconds_on(grid)});
+    }
+    std::ranges::stable_sort(ranking, {}, &CostedGrid::seconds);
+  };
+  // The valleys lie where the layers are split over a host or not at all, and the batch by one
+  // axis.
+  try_where([&](const GridShape& grid) {
+    const auto [x, y, z, d] = grid;
+    return possible.size() <= kFewGrids || grid == usual ||
+           ((x * y == 1 || x * y == ranks_per_host) && (z == 1 || d == 1));
+  });
+  std::set<GridShape> explored;
+  for (size_t place = 0; place < std::min(kBeam, ranking.size());) {
+    const GridShape centre = ranking[place++].shape;
+    if (!explored.insert(centre).second) continue;
+    try_where([&](const GridShape& grid) { return is_neighbour(centre, grid); });
+    place = 0;
+  }
+  const double usual_seconds = std::ranges::find(ranking, usual, &CostedGrid::shape)->seconds;
+  if (usual_seconds <= kClearWin * ranking.front().seconds) {
+    std::ranges::stable_partition(ranking,
+                                  [&](const CostedGrid& grid) { return grid.shape == usual; });
+  }
+  return ranking;
+}
+
+std::vector<CostedGrid> rank_grids(const JobShape& shape, const Arenas& arenas,
+                                   const Machine& machine, const Pins& pins) {
+  std::vector<GridShape> grids = possible_grids(shape);
+  // The job's own may leave some ranks without rows.
+  if (std::ranges::count(grids, shape.grid.shape) == 0) grids.push_back(shape.grid.shape);
+  return search_grids(grids, shape.grid.shape, machine.network.ranks_per_host,
+                      [&](const GridShape& grid) {
+                        JobShape changed = shape;
+                        changed.grid = {grid};
+                        return sketch_seconds(changed, arenas, machine, pins);
+                      });
+}
+
+std::vector<int64_t> other_tile_sizes(const JobShape& shape) {
+  const int64_t usual = tile_values_of(shape.model);
+  return {ceil_div(usual, 4), 4 * usual};
+}
+
+int64_t fastest_tile_size(const JobShape& shape, const Arenas& arenas, const Machine& machine) {
+  const auto alone = make_single_process();
+  EstimateOptions options{.effort = {}};
+  const Found usual = estimate(shape, {}, arenas, machine, options, *alone);
+  options.start = usual.setting;
+  int64_t best = tile_values_of(shape.model);
+  double to_beat = usual.cost.weighted_seconds / kClearWin;
+  for (const int64_t values : other_tile_sizes(shape)) {
+    JobShape changed = shape;
+    changed.model.tile_values = values;
+    const Found found = estimate(changed, {}, arenas, machine, options, *alone);
+    if (found.cost.weighted_seconds >= to_beat) continue;
+    best = values;
+    to_beat = found.cost.weighted_seconds;
+  }
+  return best;
+}
+
+}  // namespace tiercel

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "tiercel/passes/paper_job.h"
+
+namespace tiercel {
+
+/// Timings are noisy, so a usual choice stays unless another is faster by this factor.
+inline constexpr double kClearWin = 1.03;
+
+struct CostedGrid {
+  GridShape shape{};
+  double seconds = 0;
+};
+
+struct GridLimits {
+  int64_t most_on_x = 1;
+  int64_t most_on_y = 1;
+  int64_t batch_rows = 1;
+};
+
+std::vector<GridShape> possible_grids(int ranks, const GridLimits& limits);
+/// Every grid of `shape`'s ranks that its model and batch allow.
+std::vector<GridShape> possible_grids(const JobShape& shape);
+
+/// The grids that a search has sketched, the one to take first and the others by their time. It
+/// tries all if they are few, and otherwise moves ranks between axes while that pays.
+std::vector<CostedGrid> search_grids(const std::vector<GridShape>& possible, const GridShape& usual,
+                                     int ranks_per_host,
+                                     const std::function<double(const GridShape&)>& seconds_on);
+/// That search for the decoder. `shape`'s own grid is the usual one.
+std::vector<CostedGrid> rank_grids(const JobShape& shape, const Arenas& arenas,
+                                   const Machine& machine, const Pins& pins = {});
+
+/// The other sizes of a tile that are worth trying, in values.
+std::vector<int64_t> other_tile_sizes(const JobShape& shape);
+int64_t fastest_tile_size(const JobShape& shape, const Arenas& arenas, const Machine& machine);
+
+}  // namespace tiercel

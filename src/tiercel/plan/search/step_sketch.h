@@ -1,0 +1,18 @@
+#pragma once
+
+#include <memory>
+
+#include "tiercel/passes/paper_job.h"
+
+namespace tiercel {
+
+double seconds_in_endless_memory(const std::shared_ptr<const Program>& step,
+                                 const Machine& machine);
+
+/// About what a step takes on `shape`'s grid. It simulates the real programs of one layer and of
+/// two without placing them, and extends their time and memory to all layers. Of the pins, it
+/// heeds the micro-batch and the group.
+double sketch_seconds(const JobShape& shape, const Arenas& arenas, const Machine& machine,
+                      const Pins& pins = {});
+
+}  // namespace tiercel

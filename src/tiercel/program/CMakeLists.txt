@@ -1,1 +1,0 @@
-target_sources(tiercel PRIVATE program.cpp)

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "tiercel/schedule/placement.h"
+
+namespace tiercel {
+
+/// The programs of a run in one tier, where they share an arena and the homes in it.
+struct RunUsage {
+  Usage load;
+  Usage step;
+  Usage save;
+  std::vector<Usage> interludes;
+};
+
+struct RunPlacement {
+  Placement load;
+  Placement step;
+  Placement save;
+  std::vector<Placement> interludes;
+
+  int64_t arena_bytes() const {
+    int64_t bytes = std::max({load.arena_bytes, step.arena_bytes, save.arena_bytes});
+    for (const Placement& interlude : interludes) bytes = std::max(bytes, interlude.arena_bytes);
+    return bytes;
+  }
+};
+
+/// The arena that a run needs when nothing stays in memory longer than an operation uses it.
+int64_t smallest_arena_bytes(const RunUsage& usage);
+
+/// Keeps as much in memory as `arena_bytes` allows beside the windows. With no window, this
+/// succeeds whenever the arena is at least the smallest.
+std::optional<RunPlacement> fit(const RunUsage& usage, int64_t arena_bytes, int64_t window_bytes,
+                                Saving saving);
+
+}  // namespace tiercel
