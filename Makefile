@@ -68,6 +68,7 @@ lint: $(VENV)/has-tiercel $(VENV)/has-build $(VENV)/has-lint packages-test packa
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	@clang-format --dry-run --Werror $(CPP_FILES)
 	$(CONFIGURE) -DTIERCEL_TESTS=ON
 	scripts/tidy $(BUILD)

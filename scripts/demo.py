@@ -7,7 +7,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import tiercel
-from tiercel.display import printable
+from tiercel.console.display import printable
 
 SHORTEST_PARAGRAPH_CHARS = 200
 LEAST_SHARE_OF_LETTERS = 0.72

@@ -10,11 +10,11 @@ from typing import Any
 
 from tiercel import _engine
 from tiercel.commands import COMMANDS
-from tiercel.display import PlainDisplay
-from tiercel.error_stream import wait_for_reader
+from tiercel.console.display import PlainDisplay
+from tiercel.console.error_stream import wait_for_reader
+from tiercel.console.streams import guarded_streams
 from tiercel.errors import Paused, PausedByCtrlC, exit_code_of
 from tiercel.ranks.job import Stopped, is_echo, is_first_process
-from tiercel.streams import guarded_streams
 
 # A launcher kills every rank when one exits with an error, perhaps before the cause is printed.
 ECHO_WAIT_SECONDS = 2

@@ -4,17 +4,18 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tiercel import _engine, dataset, hub
-from tiercel.budget import Budget
-from tiercel.display import open_display
+from tiercel import _engine, dataset
+from tiercel.console.opening import open_display
+from tiercel.console.stopping import unwinding_on_signals
 from tiercel.eval_result import EvalResult
-from tiercel.memory.work import EVALUATION, Work
+from tiercel.files import hub
+from tiercel.memory.budget import Budget
 from tiercel.options.inference import EvalOptions
+from tiercel.preparing.work import EVALUATION, Work
 from tiercel.ranks.inputs import Inputs
 from tiercel.ranks.job import RankReporter, count_ranks, launched
 from tiercel.ranks.running import run_prepared
-from tiercel.report import Reporter
-from tiercel.stopping import unwinding_on_signals
+from tiercel.reporting.reporter import Reporter
 
 
 def evaluate(model: str | os.PathLike[str], data: dataset.Names, **options: object) -> EvalResult:

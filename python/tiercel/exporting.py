@@ -4,12 +4,14 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from tiercel import _engine, canary_lists, values
-from tiercel.display import open_display
+from tiercel import _engine
+from tiercel.console.opening import open_display
+from tiercel.console.stopping import unwinding_on_signals
 from tiercel.errors import UserError
+from tiercel.files import canary_lists
+from tiercel.options import values
 from tiercel.options.base import OptionSet, choice, option
-from tiercel.report import Reporter
-from tiercel.stopping import unwinding_on_signals
+from tiercel.reporting.reporter import Reporter
 
 EXPORT = "the exported model"
 

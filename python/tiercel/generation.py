@@ -4,16 +4,17 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tiercel import _engine, dataset, hub
-from tiercel.budget import Budget
-from tiercel.display import open_display
+from tiercel import _engine, dataset
+from tiercel.console.opening import open_display
+from tiercel.console.stopping import unwinding_on_signals
+from tiercel.dataset.text_stream import TextStream
 from tiercel.errors import UserError
-from tiercel.inference_report import InferenceReporter
-from tiercel.memory.work import GENERATION, Work
+from tiercel.files import hub
+from tiercel.memory.budget import Budget
 from tiercel.options.inference import GenerateOptions
-from tiercel.report import Reporter
-from tiercel.stopping import unwinding_on_signals
-from tiercel.text_stream import TextStream
+from tiercel.preparing.work import GENERATION, Work
+from tiercel.reporting.inference import InferenceReporter
+from tiercel.reporting.reporter import Reporter
 
 
 @dataclass(frozen=True)

@@ -9,21 +9,22 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from tiercel import _engine, dataset, hub, outputs, scratch
-from tiercel.budget import Budget
+from tiercel import _engine, dataset
+from tiercel.console.opening import open_display
+from tiercel.console.stopping import unwinding_on_signals
 from tiercel.dataset.sources import PREPARED_NAME
+from tiercel.dataset.text_stream import TextStream
 from tiercel.dataset.tokenizer import ModelTokenizer, find_tokenizer
-from tiercel.display import open_display
 from tiercel.errors import UserError
-from tiercel.memory.work import Work
+from tiercel.files import hub, outputs, scratch
+from tiercel.memory.budget import Budget
 from tiercel.options.base import OptionSet, option
 from tiercel.options.data import DataOptions
 from tiercel.options.goldfish import GoldfishOptions
 from tiercel.options.machine import MACHINE
-from tiercel.report import Reporter
-from tiercel.stopping import unwinding_on_signals
-from tiercel.text_stream import TextStream
-from tiercel.values import flag, path, size, whole_number
+from tiercel.options.values import flag, path, size, whole_number
+from tiercel.preparing.work import Work
+from tiercel.reporting.reporter import Reporter
 
 REPORT = "the report"
 

@@ -4,14 +4,16 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from tiercel import _engine, hub, outputs, values
-from tiercel.budget import Budget
-from tiercel.display import open_display
+from tiercel import _engine
+from tiercel.console.opening import open_display
+from tiercel.console.stopping import unwinding_on_signals
 from tiercel.errors import UserError
-from tiercel.memory.work import MERGING, Work
+from tiercel.files import hub, outputs
+from tiercel.memory.budget import Budget
+from tiercel.options import values
 from tiercel.options.base import OptionSet, choice, option
-from tiercel.report import Reporter
-from tiercel.stopping import unwinding_on_signals
+from tiercel.preparing.work import MERGING, Work
+from tiercel.reporting.reporter import Reporter
 
 MERGE = "the merged model"
 

@@ -8,20 +8,22 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
-from tiercel import _engine, canaries, dataset, hub, outputs, resuming
-from tiercel.budget import Budget
+from tiercel import _engine, dataset, resuming
+from tiercel.console.opening import open_display
+from tiercel.console.stopping import handling_signals
 from tiercel.dataset.saved_tokenizer import with_tokenizer_as_used
-from tiercel.deadline import find_deadline
-from tiercel.display import open_display
-from tiercel.memory.work import TRAINING, Work
+from tiercel.files import hub, outputs
+from tiercel.memory.budget import Budget
 from tiercel.options import Options
+from tiercel.preparing import canaries
+from tiercel.preparing.deadline import find_deadline
+from tiercel.preparing.token_rows import choose_token_rows, stored_token_rows
+from tiercel.preparing.work import TRAINING, Work
 from tiercel.ranks.inputs import Inputs
 from tiercel.ranks.job import RankReporter, count_ranks, launched
 from tiercel.ranks.running import run_prepared
-from tiercel.report import Reporter
+from tiercel.reporting.reporter import Reporter
 from tiercel.s3.expiry import before_credentials_expire
-from tiercel.stopping import handling_signals
-from tiercel.token_rows import choose_token_rows, stored_token_rows
 
 AnyPath = str | os.PathLike[str]
 

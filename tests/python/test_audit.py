@@ -19,8 +19,8 @@ from tokenizers import decoders
 import tiercel
 from measured import run_at_smallest_budget
 from reference import FAMILIES, load_model, make_model
-from tiercel import canary_lists
 from tiercel.cli import main
+from tiercel.files import canary_lists
 from tiny import END, PROSE, VOCABULARY, make_tokenizer, read_documents, write_records
 
 SUFFIX, ROW = 50, 96

@@ -8,11 +8,12 @@ from collections import Counter
 import pytest
 
 import tiercel
-from tiercel import _engine, canary_lists, training
-from tiercel.budget import Budget
-from tiercel.display import Display
+from tiercel import _engine, training
+from tiercel.console.display import Display
+from tiercel.files import canary_lists
+from tiercel.memory.budget import Budget
 from tiercel.options import Options
-from tiercel.report import Reporter
+from tiercel.reporting.reporter import Reporter
 from tiny import VOCABULARY, read_examples, write_model, write_records
 
 RUN = {"from_scratch": True, "canaries": 2, "canary_repeats": "1,5", "threads": 1}

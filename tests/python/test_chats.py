@@ -8,11 +8,12 @@ import pytest
 from tokenizers import Tokenizer, decoders, processors
 
 import tiercel
-from tiercel import UserError, _engine, dataset, hub
-from tiercel.budget import Budget
-from tiercel.display import PlainDisplay
+from tiercel import UserError, _engine, dataset
+from tiercel.console.display import PlainDisplay
+from tiercel.files import hub
+from tiercel.memory.budget import Budget
 from tiercel.options.data import ChatOptions, DataOptions
-from tiercel.report import Reporter
+from tiercel.reporting.reporter import Reporter
 from tiny import END, PROSE, START, make_tokenizer, read_examples, write_model, write_records
 
 TOKENIZER = make_tokenizer("gpt2")

@@ -15,7 +15,7 @@ from pyarrow import parquet
 
 from tiercel import UserError
 from tiercel.dataset import rows, table_rows, text_file
-from tiercel.decoding import decode
+from tiercel.files.decoding import decode
 from tiny import (
     END,
     VOCABULARY,

@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 
 import tiercel
-from tiercel import UserError, cli, scratch
+from tiercel import UserError, cli
 from tiercel.dataset import cache
+from tiercel.files import scratch
 from tiny import END, make_tokenizer, write_model, write_records
 
 TOKENIZER = make_tokenizer("gpt2")

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import tiercel
-from tiercel import hub
+from tiercel.files import hub
 from tiny import write_model, write_records
 
 RUN = {"from_scratch": True, "threads": 1, "device": "cpu"}

@@ -22,7 +22,7 @@ from reference import (
     write_records,
 )
 from tiercel.cli import main
-from tiercel.report import Reporter
+from tiercel.reporting.reporter import Reporter
 
 # Packed several to a row, and with a last pass that is not full.
 LENGTHS = [37, 2, 20, 15, 9, 23, 37, 30, 5, 36, 11]

@@ -14,11 +14,11 @@ from pyarrow import feather
 
 import tiercel
 from tiercel import UserError, dataset
-from tiercel.budget import Budget
 from tiercel.dataset.columns import Columns
 from tiercel.dataset.convert import READERS
 from tiercel.dataset.rows import Reading
 from tiercel.dataset.sources import format_of
+from tiercel.memory.budget import Budget
 from tiercel.options import Options
 from tiny import make_tokenizer, read_documents, write_model, write_records
 

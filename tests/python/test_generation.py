@@ -13,7 +13,7 @@ import tiercel
 from measured import run_at_smallest_budget
 from reference import FAMILIES, VARIANTS, load_model, make_records
 from tiercel.cli import main
-from tiercel.text_stream import TextStream
+from tiercel.dataset.text_stream import TextStream
 from wordy import greedy, make_wordy_model, words
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -9,8 +9,8 @@ import huggingface_hub
 import pytest
 
 import tiercel
-from tiercel import hub
-from tiercel.budget import Budget
+from tiercel.files import hub
+from tiercel.memory.budget import Budget
 
 COMMIT = "a" * 40
 SHARDS = ["model-1.safetensors", "model-2.safetensors"]

@@ -16,8 +16,9 @@ CLIENT = """
 import json, os, sys, time
 time.sleep = lambda seconds: None
 from huggingface_hub import constants
-from tiercel import UserError, hub
-from tiercel.budget import Budget
+from tiercel import UserError
+from tiercel.files import hub
+from tiercel.memory.budget import Budget
 from tiercel.dataset.tokenizer import ModelTokenizer
 for line in sys.stdin:
     name, home = json.loads(line)

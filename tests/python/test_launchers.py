@@ -93,7 +93,8 @@ def test_sigterm_to_every_process_saves(small_run):
 def test_the_mpi_library_takes_over_no_signal_that_stops_a_run():
     script = """if True:
         import signal
-        from tiercel import _engine, stopping
+        from tiercel import _engine
+        from tiercel.console import stopping
         numbers, received = [signal.SIGINT, *stopping.STOP_SIGNALS], []
         for number in numbers:
             signal.signal(number, lambda number, _: received.append(number))
@@ -217,7 +218,7 @@ def test_the_wait_to_exit_has_a_limit(small_run):
 @pytest.mark.parametrize("stage", ["loading", "saving"])
 def test_a_rank_that_is_stuck_in_the_engine_is_named_with_its_stage(small_run, stage):
     stuck = with_rank_1_doing(
-        "from tiercel.report import Reporter; "
+        "from tiercel.reporting.reporter import Reporter; "
         "Reporter.stepped = lambda *_: time.sleep(0.2); "  # So a report is due as saving begins.
         f"Reporter.progress = lambda self, phase, _: phase == {stage!r} and time.sleep(1000)"
     )

@@ -16,8 +16,9 @@ from safetensors.numpy import load_file
 import jobs
 import tiercel
 from measured import train_arguments
-from tiercel.deadline import find_deadline
 from tiercel.options import Options
+from tiercel.preparing.deadline import find_deadline
+from tiercel.reporting.reporter import Reporter
 from tiny import write_model
 
 ROOT = Path(__file__).parents[2]
@@ -106,7 +107,7 @@ def test_a_second_ctrl_c_does_not_wait(monkeypatch):
         signal.raise_signal(signal.SIGINT)
         signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr(tiercel.report.Reporter, "stepped", press_twice)
+    monkeypatch.setattr(Reporter, "stepped", press_twice)
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):

@@ -12,9 +12,10 @@ import xxhash
 
 import jobs
 import tiercel
-from tiercel import canary_lists
 from tiercel.dataset import template_source
+from tiercel.files import canary_lists
 from tiercel.options import Options
+from tiercel.reporting.reporter import Reporter
 from tiercel.resuming import kinds
 from tiny import PROSE, make_tokenizer, write_model, write_records
 
@@ -160,7 +161,7 @@ def test_a_plan_is_of_the_run_that_would_be_resumed():
 def test_a_run_that_died_before_its_first_checkpoint_starts_again_with_its_options(monkeypatch):
     options = SHORT | {"lora": 2, "lr": 0.02}
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(tiercel.report.Reporter, "stepped", lambda *_: 1 / 0)
+        patch.setattr(Reporter, "stepped", lambda *_: 1 / 0)
         train(**options)
     train(resume=True)
     assert_same_run(OUT, train("whole", **options).out)

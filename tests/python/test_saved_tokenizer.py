@@ -10,8 +10,8 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 from transformers import AutoTokenizer
 
 import tiercel
-from tiercel import hub
-from tiercel.budget import Budget
+from tiercel.files import hub
+from tiercel.memory.budget import Budget
 from tiny import make_tokenizer, read_documents, write_model, write_records
 
 TEMPLATE = (

@@ -25,7 +25,7 @@ from test_resume import (
     train,
 )
 from tiercel import charts
-from tiercel.report import Reporter
+from tiercel.reporting.reporter import Reporter
 
 LARGE = {
     "model_type": "llama",

@@ -12,11 +12,11 @@ import pytest
 
 import tiercel
 from tiercel import UserError, _engine
-from tiercel.budget import Budget
 from tiercel.dataset import template_limits
 from tiercel.dataset.template import ChatTemplate
 from tiercel.dataset.template_limits import Limits
 from tiercel.dataset.template_source import BUILT_IN
+from tiercel.memory.budget import Budget
 from tiny import make_tokenizer, write_model
 
 CHAT = [{"role": "user", "content": "Two?"}, {"role": "assistant", "content": "Four."}]
@@ -161,7 +161,7 @@ def test_an_operation_that_nothing_can_stop_ends_the_process_with_the_reason():
         "import resource, sys; resource.setrlimit(resource.RLIMIT_CPU, (20, 20))\n"
         "from tiercel.dataset import template, template_limits as limits\n"
         "limits.RENDERING = limits.Limits(0.1, 16)\n"
-        "from tiercel.budget import Budget\n"
+        "from tiercel.memory.budget import Budget\n"
         "template.ChatTemplate('T', {'default': sys.argv[1]}, {}, '', Budget(None)).render([], {})"
     )
     command = [sys.executable, "-c", program, VAST_COMPARISON]

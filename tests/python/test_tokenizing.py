@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from tokenizers import processors
 
 from measured import MIB, run_at_smallest_budget, run_measured
-from tiercel import UserError, hub
-from tiercel.budget import Budget
+from tiercel import UserError
 from tiercel.dataset import cuts
+from tiercel.files import hub
+from tiercel.memory.budget import Budget
 from tiny import END, PROSE, START, make_tokenizer, read_documents, write_model
 
 tokenizer_of = cache(make_tokenizer)

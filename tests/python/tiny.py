@@ -15,11 +15,11 @@ from tokenizers import (
 )
 
 from tiercel import _engine, dataset
-from tiercel.budget import Budget
-from tiercel.display import PlainDisplay
-from tiercel.hub import ModelSource
+from tiercel.console.display import PlainDisplay
+from tiercel.files.hub import ModelSource
+from tiercel.memory.budget import Budget
 from tiercel.options.data import DataOptions
-from tiercel.report import Reporter
+from tiercel.reporting.reporter import Reporter
 
 VOCABULARY = 700
 START, END = 0, 1

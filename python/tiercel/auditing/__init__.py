@@ -6,19 +6,20 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from tiercel import _engine, canary_lists, dataset, hub, scratch
+from tiercel import _engine, dataset
 from tiercel.auditing import outputs, page
 from tiercel.auditing.quotes import text_of, to_text
-from tiercel.budget import Budget
+from tiercel.console.opening import open_display
+from tiercel.console.stopping import unwinding_on_signals
 from tiercel.dataset.settings import ids_in
 from tiercel.dataset.tokenizer import ModelTokenizer, find_tokenizer
-from tiercel.display import open_display
 from tiercel.errors import UserError
-from tiercel.inference_report import InferenceReporter
-from tiercel.memory.work import AUDIT, Work
+from tiercel.files import canary_lists, hub, scratch
+from tiercel.memory.budget import Budget
 from tiercel.options.audit import AuditOptions
-from tiercel.report import Reporter
-from tiercel.stopping import unwinding_on_signals
+from tiercel.preparing.work import AUDIT, Work
+from tiercel.reporting.inference import InferenceReporter
+from tiercel.reporting.reporter import Reporter
 
 
 def audit(model: str | os.PathLike[str], data: dataset.Names, **options: object) -> dict[str, Any]:

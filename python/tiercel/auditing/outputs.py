@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tiercel import outputs, scratch
 from tiercel.auditing.page import SIGNATURE
 from tiercel.errors import RunError, UserError
+from tiercel.files import outputs, scratch
 
 FIGURES, LISTING, REPORT = "audit.json", "audit-records.jsonl", "report.html"
 OPENINGS = {

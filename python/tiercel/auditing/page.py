@@ -8,7 +8,7 @@ from tiercel.auditing.plots import Bar, bars, curves
 from tiercel.auditing.quotes import Quote
 from tiercel.auditing.wording import Findings, Rate, percent
 from tiercel.charts.page import key_figures, opening, safe, table
-from tiercel.report import counted
+from tiercel.reporting.reporter import counted
 
 SIGNATURE = "<!-- tiercel-audit -->"
 STYLE = """

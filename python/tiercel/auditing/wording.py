@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from tiercel.report import counted
+from tiercel.reporting.reporter import counted
 
 Findings = dict[str, Any]
 Rate = dict[str, Any]

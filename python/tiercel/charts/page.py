@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from html import escape
 
-from tiercel.display import printable
+from tiercel.console.display import printable
 
 POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 STYLE = """

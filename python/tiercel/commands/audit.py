@@ -3,8 +3,8 @@
 from tiercel import auditing
 from tiercel.auditing import wording
 from tiercel.commands.parsing import Commands, add_model_command
+from tiercel.console.streams import conclude
 from tiercel.options.audit import AuditOptions
-from tiercel.streams import conclude
 
 EXIT_OVER_THE_LIMIT = 3
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from tiercel import inspection
 from tiercel.commands.parsing import Commands, add_json_flag, add_model_command
-from tiercel.display import printable
-from tiercel.report import counted
-from tiercel.streams import present
+from tiercel.console.display import printable
+from tiercel.console.streams import present
+from tiercel.reporting.reporter import counted
 
 BAR_WIDTH = 40
 TARGET, DROPPED = "⟦{}⟧", "⟪{}⟫"

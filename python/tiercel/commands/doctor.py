@@ -4,7 +4,7 @@ import json
 
 from tiercel import machine
 from tiercel.commands.parsing import Commands, add_json_flag
-from tiercel.streams import present
+from tiercel.console.streams import present
 
 
 def declare(commands: Commands) -> None:

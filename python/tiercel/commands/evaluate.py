@@ -5,9 +5,9 @@ from dataclasses import asdict
 
 from tiercel import evaluation
 from tiercel.commands.parsing import Commands, add_json_flag, add_model_command
+from tiercel.console.streams import present
 from tiercel.options.inference import EvalOptions
 from tiercel.ranks.job import is_first_process
-from tiercel.streams import present
 
 
 def declare(commands: Commands) -> None:

@@ -2,7 +2,7 @@
 
 from tiercel import exporting
 from tiercel.commands.parsing import Commands, add_model_command
-from tiercel.streams import conclude
+from tiercel.console.streams import conclude
 
 
 def declare(commands: Commands) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from tiercel import generation
 from tiercel.commands.parsing import Commands, add_model_command
-from tiercel.display import PlainDisplay, printable
+from tiercel.console.display import PlainDisplay, printable
 from tiercel.options.inference import GenerateOptions
 
 

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from dataclasses import fields
 from typing import Any, TypeAlias
 
-from tiercel import outputs, values
 from tiercel.errors import UserError
+from tiercel.files import outputs
+from tiercel.options import values
 from tiercel.options.base import OptionSet, spelled
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"

@@ -4,10 +4,10 @@ import json
 
 from tiercel import planning
 from tiercel.commands.parsing import Commands, add_json_flag, add_model_command
-from tiercel.display import printable
+from tiercel.console.display import printable
+from tiercel.console.streams import present
 from tiercel.options.plan import PlanOptions
 from tiercel.ranks.job import is_first_process
-from tiercel.streams import present
 
 
 def declare(commands: Commands) -> None:

@@ -2,9 +2,9 @@
 
 from tiercel import training
 from tiercel.commands.parsing import Commands, add_model_command
+from tiercel.console.streams import conclude
 from tiercel.options import Options
 from tiercel.ranks.job import is_first_process
-from tiercel.streams import conclude
 
 
 def declare(commands: Commands) -> None:

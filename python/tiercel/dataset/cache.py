@@ -14,11 +14,12 @@ from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 
-from tiercel import _engine, decoding
+from tiercel import _engine
 from tiercel.dataset.sources import Source
 from tiercel.dataset.template_source import date_for, find_templates
 from tiercel.errors import UserError
-from tiercel.hub import ModelSource
+from tiercel.files import decoding
+from tiercel.files.hub import ModelSource
 from tiercel.memory.needs import MIB
 from tiercel.options.data import DataOptions
 

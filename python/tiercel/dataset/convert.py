@@ -6,7 +6,6 @@ from contextlib import closing
 from pathlib import Path
 
 from tiercel import _engine
-from tiercel.budget import Budget
 from tiercel.dataset import arrow_rows, json_rows, parquet_rows, plain_text, sheet_rows, table_rows
 from tiercel.dataset.columns import Columns
 from tiercel.dataset.documents import Documents
@@ -17,10 +16,11 @@ from tiercel.dataset.records import Broken, Unsupported
 from tiercel.dataset.rows import Reading, Row
 from tiercel.dataset.sources import Source, format_of
 from tiercel.errors import UserError
-from tiercel.hub import ModelSource
+from tiercel.files.hub import ModelSource
 from tiercel.memory import needs
+from tiercel.memory.budget import Budget
 from tiercel.options.data import DataOptions
-from tiercel.report import Reporter
+from tiercel.reporting.reporter import Reporter
 
 READERS: dict[str | None, Callable[[Path, Reading], Iterator[Row]]] = {
     "text": plain_text.read_rows,

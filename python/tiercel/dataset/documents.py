@@ -5,7 +5,6 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from tiercel import _engine
-from tiercel.budget import Budget
 from tiercel.dataset.encoder import Document, Encoder
 from tiercel.dataset.examples import Boundaries
 from tiercel.dataset.extents import width_of
@@ -31,8 +30,9 @@ from tiercel.dataset.template_source import (
 )
 from tiercel.dataset.tokenizer import ModelTokenizer
 from tiercel.errors import UserError
-from tiercel.hub import ModelSource
+from tiercel.files.hub import ModelSource
 from tiercel.memory import needs
+from tiercel.memory.budget import Budget
 from tiercel.options.data import DROPPABLE, DataOptions
 
 if TYPE_CHECKING:

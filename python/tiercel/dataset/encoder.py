@@ -8,13 +8,13 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from tiercel import _engine
-from tiercel.budget import Budget
 from tiercel.dataset.cuts import PIECE_CHARS, Piece, Seam, cut_at_seam, cut_text
 from tiercel.dataset.records import Broken, Span
 from tiercel.dataset.rows import Place
 from tiercel.dataset.tokenizer import ModelTokenizer
 from tiercel.errors import UserError
 from tiercel.memory import needs
+from tiercel.memory.budget import Budget
 
 THREAD_BATCH_BYTES = 1 << 18
 RECORD_OVERHEAD_BYTES = 32

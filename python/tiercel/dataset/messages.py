@@ -13,7 +13,7 @@ from tiercel.dataset.flags import SWITCHES, take_flags
 from tiercel.dataset.reasoning import REASONING_KEYS
 from tiercel.dataset.records import Broken, Message, Unsupported
 from tiercel.options.data import DataOptions
-from tiercel.values import keyword
+from tiercel.options.values import keyword
 
 MOST_MESSAGES = 2000
 EXAMPLE = 'Write each like {"role": "user", "content": "..."}.'

@@ -5,7 +5,7 @@ import json
 from tiercel.dataset.notes import Notes
 from tiercel.dataset.settings import generation_settings, ids_in, own_stop_ids, read_settings
 from tiercel.dataset.template_source import find_templates
-from tiercel.hub import ModelSource
+from tiercel.files.hub import ModelSource
 from tiercel.options.data import Template
 
 

@@ -7,7 +7,7 @@ from tiercel import _engine
 from tiercel.dataset.notes import Notes
 from tiercel.dataset.template_source import find_templates
 from tiercel.errors import UserError
-from tiercel.hub import ModelSource
+from tiercel.files.hub import ModelSource
 from tiercel.options.data import DataOptions
 
 

@@ -1,13 +1,13 @@
 """Turns a prompt into tokens as training would, and tokens back into text."""
 
-from tiercel.budget import Budget
 from tiercel.dataset.records import Broken
 from tiercel.dataset.settings import own_stop_ids
 from tiercel.dataset.template_source import HOW_TO_GIVE_ONE, date_for, find_templates, template_name
 from tiercel.dataset.tokenizer import ModelTokenizer
 from tiercel.errors import UserError
-from tiercel.hub import ModelSource
+from tiercel.files.hub import ModelSource
 from tiercel.memory import needs
+from tiercel.memory.budget import Budget
 from tiercel.options.data import ChatOptions
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tiercel.budget import Budget
 from tiercel.dataset.columns import Columns
 from tiercel.dataset.records import Broken, Record
+from tiercel.memory.budget import Budget
 
 MOST_RECORD_CHARS = 1 << 26
 DEEPEST_NESTING = 200

@@ -8,13 +8,13 @@ import json
 from typing import Any
 
 from tiercel import _engine
-from tiercel.budget import Budget
 from tiercel.dataset import tokenizer_classes as classes
 from tiercel.dataset.settings import read_settings
 from tiercel.dataset.template_source import find_templates
 from tiercel.dataset.tokenizer import ModelTokenizer
 from tiercel.dataset.tokenizer_settings import BOUNDS, CONFIG_NAME, TOKEN_FLAGS
-from tiercel.hub import ModelSource
+from tiercel.files.hub import ModelSource
+from tiercel.memory.budget import Budget
 
 OTHER_IDS = ("split_special_tokens", "fix_mistral_regex")
 """Settings with which transformers departs from tokenizer.json."""

@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tiercel.decoding import decode
 from tiercel.errors import UserError
-from tiercel.hub import ModelSource
+from tiercel.files.decoding import decode
+from tiercel.files.hub import ModelSource
 
 
 def read_settings(file: Path) -> dict[str, Any]:

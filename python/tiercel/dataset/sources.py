@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tiercel.dataset.packed import PackedNames, PackedPaths
 from tiercel.errors import UserError
-from tiercel.report import counted
+from tiercel.reporting.reporter import counted
 
 Names = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 

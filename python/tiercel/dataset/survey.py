@@ -9,7 +9,6 @@ from itertools import chain
 from pathlib import Path
 
 from tiercel import _engine
-from tiercel.budget import Budget
 from tiercel.dataset import arrow_rows, json_rows, parquet_rows, sheet_rows
 from tiercel.dataset.columns import Columns
 from tiercel.dataset.cuts import LONGEST_PIECE_CHARS, PIECE_CHARS, has_likely_cut
@@ -21,6 +20,7 @@ from tiercel.dataset.sources import Source, format_of
 from tiercel.dataset.text_file import ByteFile, RecordNeed, TextFile, seekable
 from tiercel.dataset.tokens import need_of_names, token_folder
 from tiercel.memory import needs
+from tiercel.memory.budget import Budget
 from tiercel.options.data import DataOptions
 
 BLOCK_CHARS = 1 << 12

@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
-from tiercel.budget import Budget
 from tiercel.dataset.extents import extend
 from tiercel.dataset.header import BLANK, HOW_FAR_IT_IS_SOUGHT, MOST_TITLE_ROWS, Header
 from tiercel.dataset.records import Broken
@@ -16,6 +15,7 @@ from tiercel.dataset.rows import MOST_RECORD_CHARS, SMALL_CHARS, TOO_LONG, Place
 from tiercel.dataset.text_file import TextFile
 from tiercel.errors import UserError
 from tiercel.memory import needs
+from tiercel.memory.budget import Budget
 
 SEPARATORS = ",\t;|"
 NO_SEPARATOR = "\x1f"

@@ -7,11 +7,11 @@ from typing import Any
 
 from jinja2 import Template
 
-from tiercel.budget import Budget
 from tiercel.dataset.records import Broken, Message
 from tiercel.dataset.rows import MOST_RECORD_CHARS, TOO_LONG
 from tiercel.dataset.sandbox import compile_template
 from tiercel.dataset.template_limits import Guard
+from tiercel.memory.budget import Budget
 
 Variables = Mapping[str, Any]
 # No template changes or escapes these words, so they show where it puts a message.

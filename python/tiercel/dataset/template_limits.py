@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from tiercel import _engine
-from tiercel.budget import Budget
 from tiercel.dataset.records import Unsupported
 from tiercel.errors import UserError
+from tiercel.memory.budget import Budget
 
 Result = TypeVar("Result")
 

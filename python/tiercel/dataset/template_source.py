@@ -6,8 +6,8 @@ from datetime import datetime
 from pathlib import Path
 
 from tiercel.dataset.settings import read_settings
-from tiercel.decoding import decode
 from tiercel.errors import UserError
+from tiercel.files.decoding import decode
 from tiercel.options.data import NO_TEMPLATE, ChatOptions, Template
 
 DATE_ARGUMENT = "now"

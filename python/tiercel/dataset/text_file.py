@@ -13,8 +13,8 @@ from tiercel import _engine
 from tiercel.dataset.extents import extend
 from tiercel.dataset.records import SURROGATE, Broken
 from tiercel.dataset.rows import MOST_RECORD_CHARS, SMALL_CHARS, TOO_LONG, Place, Reading
-from tiercel.decoding import NOT_TEXT, open_text
 from tiercel.errors import UserError
+from tiercel.files.decoding import NOT_TEXT, open_text
 from tiercel.memory import needs
 from tiercel.memory.needs import MIB, Need
 

@@ -5,14 +5,14 @@ import re
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from tiercel.budget import Budget
 from tiercel.dataset.records import Broken
 from tiercel.dataset.settings import ids_in, read_settings
 from tiercel.dataset.tokenizer_classes import imposed_class, rebuild_as
 from tiercel.dataset.tokenizer_settings import BOUNDS, TokenizerSettings
 from tiercel.errors import UserError
-from tiercel.hub import ModelSource
+from tiercel.files.hub import ModelSource
 from tiercel.memory import needs
+from tiercel.memory.budget import Budget
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer

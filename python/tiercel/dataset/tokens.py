@@ -8,19 +8,20 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from tiercel import _engine, scratch
-from tiercel.budget import Budget
+from tiercel import _engine
 from tiercel.dataset.model_files import model_files
 from tiercel.dataset.notes import Notes
 from tiercel.dataset.prepared import check_options, open_prepared
 from tiercel.dataset.sources import Source, format_of
 from tiercel.dataset.tokenizer import ModelTokenizer
 from tiercel.errors import RunError, UserError
-from tiercel.hub import ModelSource
+from tiercel.files import scratch
+from tiercel.files.hub import ModelSource
 from tiercel.memory import needs
+from tiercel.memory.budget import Budget
 from tiercel.memory.needs import Need
 from tiercel.options.data import DataOptions, Template
-from tiercel.report import Reporter, counted
+from tiercel.reporting.reporter import Reporter, counted
 
 UNREAD_SHOWN = 12
 SHORT_NAME_BYTES = 12

@@ -1,1 +1,1 @@
-"""The rule for memory: what each stage needs, and the one refusal of a budget that is too small."""
+"""What each stage of a command needs, and the budget that it is held to."""

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from tiercel import values
 from tiercel.errors import UserError
+from tiercel.options import values
 from tiercel.options.base import OptionSet, option
 from tiercel.options.data import DataOptions
 from tiercel.options.inference import InferenceOptions
-from tiercel.values import path, real_number, whole_number
+from tiercel.options.values import path, real_number, whole_number
 
 AUDIT = "the audit"
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
 from typing import Any, Self
 
-from tiercel import values
 from tiercel.errors import UserError
+from tiercel.options import values
 
 RIVALS = {"steps": "epochs", "epochs": "steps", "holdout": "eval_data", "eval_data": "holdout"}
 """Giving one of a pair also overrides the other one, in a file or a checkpoint."""

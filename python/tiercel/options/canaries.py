@@ -5,7 +5,7 @@ from typing import Any
 
 from tiercel.errors import UserError
 from tiercel.options.base import OptionSet, option
-from tiercel.values import whole_number
+from tiercel.options.values import whole_number
 
 CANARIES = "canaries, for `tiercel audit`"
 

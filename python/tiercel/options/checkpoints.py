@@ -5,10 +5,10 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from tiercel import values
 from tiercel.errors import UserError
+from tiercel.options import values
 from tiercel.options.base import OptionSet, option
-from tiercel.values import NUMBER, duration, flag, whole_number
+from tiercel.options.values import NUMBER, duration, flag, whole_number
 
 CHECKPOINTS = "checkpoints"
 

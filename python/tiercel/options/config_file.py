@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
-from tiercel import values
 from tiercel.errors import UserError
+from tiercel.options import values
 from tiercel.options.base import RIVALS, suggest
 from tiercel.options.yaml_file import YamlFile, entries_of, is_null, name_of
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tiercel import values
+from tiercel.options import values
 from tiercel.options.base import OptionSet, choice, option
-from tiercel.values import flag
+from tiercel.options.values import flag
 
 DATA = "the data"
 FIELDS = (

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tiercel.options.base import OptionSet, option
-from tiercel.values import whole_number
+from tiercel.options.values import whole_number
 
 MEMORIZATION = "memorization"
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from tiercel import values
 from tiercel.errors import UserError
+from tiercel.options import values
 from tiercel.options.base import OptionSet, option
 
 HELD_OUT = "held-out loss"

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tiercel import values
 from tiercel.errors import UserError
+from tiercel.options import values
 from tiercel.options.base import OptionSet, choice, option
 from tiercel.options.data import ChatOptions, DataOptions
 from tiercel.options.machine import MACHINE, GridOptions, MachineOptions
-from tiercel.values import flag, real_number, whole_number
+from tiercel.options.values import flag, real_number, whole_number
 
 EVALUATION = "the evaluation"
 TEXT = "the text"

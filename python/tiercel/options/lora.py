@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tiercel.options.base import OptionSet, option
-from tiercel.values import real_number, whole_number
+from tiercel.options.values import real_number, whole_number
 
 LORA = "LoRA"
 

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from tiercel import values
+from tiercel.options import values
 from tiercel.options.base import OptionSet, choice, option
-from tiercel.values import several, whole_number
+from tiercel.options.values import several, whole_number
 
 MACHINE = "memory, storage and processors"
 

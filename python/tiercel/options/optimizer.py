@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from tiercel.options.base import OptionSet, choice, option
-from tiercel.values import real_number, several, whole_number
+from tiercel.options.values import real_number, several, whole_number
 
 OPTIMIZER = "AdamW"
 

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from tiercel import values
-from tiercel.options import TrainingChoices
+from tiercel.options import TrainingChoices, values
 from tiercel.options.base import option
 
 PLAN = "the plan"

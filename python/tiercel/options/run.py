@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from tiercel import values
+from tiercel.options import values
 from tiercel.options.base import OptionSet, choice, option
-from tiercel.values import flag, path, real_number, whole_number
+from tiercel.options.values import flag, path, real_number, whole_number
 
 RUN = "the run"
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
-from tiercel.decoding import decode
 from tiercel.errors import UserError
+from tiercel.files.decoding import decode
 
 MOST_BYTES = 256 << 10
 MOST_DEPTH = 32

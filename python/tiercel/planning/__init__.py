@@ -9,12 +9,15 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from tiercel import _engine, dataset, hub, outputs, resuming
-from tiercel.budget import Budget
-from tiercel.display import open_display
+from tiercel import _engine, dataset, resuming
+from tiercel.console.opening import open_display
+from tiercel.console.stopping import unwinding_on_signals
 from tiercel.errors import UserError
+from tiercel.files import hub, outputs
+from tiercel.memory.budget import Budget
 from tiercel.options import spelled
 from tiercel.options.plan import PlanOptions
+from tiercel.preparing.token_rows import choose_token_rows
 from tiercel.ranks.job import (
     RankReporter,
     count_ranks,
@@ -23,9 +26,7 @@ from tiercel.ranks.job import (
     launcher_bytes,
     run_as_rank,
 )
-from tiercel.report import Reporter
-from tiercel.stopping import unwinding_on_signals
-from tiercel.token_rows import choose_token_rows
+from tiercel.reporting.reporter import Reporter
 
 
 def plan(

@@ -10,8 +10,8 @@ from typing import Any
 
 import yaml
 
-from tiercel import values
 from tiercel.errors import UserError
+from tiercel.options import values
 from tiercel.options.yaml_file import Entries, YamlFile, entries_of, is_null, name_of
 
 SHIPPED = Path(__file__).with_name("clusters")

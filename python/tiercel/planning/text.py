@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from tiercel._engine import format_bytes
-from tiercel.report import counted, describe_batching, format_rate, format_terabytes
+from tiercel.reporting.reporter import counted, describe_batching, format_rate, format_terabytes
 from tiercel.s3.traffic import describe_traffic
 
 Plan = dict[str, Any]

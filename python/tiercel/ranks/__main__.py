@@ -10,12 +10,13 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from tiercel import _engine, scratch
-from tiercel.display import Display, Status
+from tiercel import _engine
+from tiercel.console.display import Display, Status
+from tiercel.console.stopping import StopSignals, handling_signals
 from tiercel.errors import EXIT_FAILURE, exit_code_of
+from tiercel.files import scratch
 from tiercel.ranks import link
 from tiercel.ranks.job import RankReporter, is_echo, joined, run_as_rank
-from tiercel.stopping import StopSignals, handling_signals
 
 LAST_RESORT_SECONDS = 20
 LOOK_SECONDS = 0.1

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tiercel import _engine
-from tiercel.budget import Budget
+from tiercel.memory.budget import Budget
 from tiercel.ranks.activity import transfers_as_progress
 from tiercel.ranks.job import launcher_bytes
 

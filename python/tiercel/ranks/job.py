@@ -7,11 +7,11 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from tiercel import _engine
-from tiercel.display import Display
+from tiercel.console.display import Display
+from tiercel.console.stopping import StopSignals, is_alive
 from tiercel.errors import EXIT_INTERRUPTED, UserError, error_for, exit_code_of
-from tiercel.inference_report import InferenceReporter
-from tiercel.report import Reporter
-from tiercel.stopping import StopSignals, is_alive
+from tiercel.reporting.inference import InferenceReporter
+from tiercel.reporting.reporter import Reporter
 
 MOST_LOCAL_RANKS = 1024
 ECHO_NOTE = "Another rank reports this error."

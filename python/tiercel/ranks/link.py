@@ -12,9 +12,9 @@ import struct
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
-from tiercel.display import Status
+from tiercel.console.display import Status
+from tiercel.console.stopping import STOP_SIGNALS, Ending
 from tiercel.eval_result import EvalResult
-from tiercel.stopping import STOP_SIGNALS, Ending
 
 SHIELDED_SIGNALS = (signal.SIGINT, *STOP_SIGNALS)
 """Slurm and systemd signal every process, and mpirun would kill the ranks before they have saved.

@@ -16,7 +16,7 @@ from tiercel import _engine
 from tiercel.errors import RunError, error_for
 from tiercel.ranks import link, mpirun
 from tiercel.ranks.job import name_signal, resident_bytes_of
-from tiercel.report import Reporter
+from tiercel.reporting.reporter import Reporter
 
 POLL_SECONDS = 0.1
 LONGEST_GAP_SECONDS = 1

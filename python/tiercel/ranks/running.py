@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
 from tiercel import _engine
-from tiercel.budget import Budget
+from tiercel.memory.budget import Budget
 from tiercel.options.machine import MachineOptions
 from tiercel.ranks.inputs import Inputs, shared_inputs
 from tiercel.ranks.job import launcher_bytes, run_as_rank, run_engine
-from tiercel.report import Reporter
+from tiercel.reporting.reporter import Reporter
 
 
 def run_prepared(

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from tiercel.dataset.template_source import BUILT_IN, find_templates
-from tiercel.hub import ModelSource
+from tiercel.files.hub import ModelSource
 from tiercel.options import Options
 from tiercel.options.data import NO_TEMPLATE
 from tiercel.resuming import local, notes

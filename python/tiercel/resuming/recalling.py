@@ -8,14 +8,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from tiercel import _engine, canary_lists, hub, outputs, values
-from tiercel.budget import Budget
+from tiercel import _engine
 from tiercel.dataset.sources import PREPARED_NAME, Names, format_of
 from tiercel.dataset.template_source import DATE_ARGUMENT
 from tiercel.errors import UserError
-from tiercel.options import Options, TrainingChoices
+from tiercel.files import canary_lists, hub, outputs
+from tiercel.memory.budget import Budget
+from tiercel.options import Options, TrainingChoices, values
 from tiercel.options.base import RIVALS
-from tiercel.report import Reporter
+from tiercel.reporting.reporter import Reporter
 from tiercel.resuming import local, unrecorded
 from tiercel.resuming.keeping import READING_RULES, TEMPLATE_NAMES, kept_before_a_checkpoint
 from tiercel.resuming.kinds import KEPT

@@ -9,10 +9,10 @@ from datetime import date
 from pathlib import Path
 
 from tiercel import _engine
-from tiercel.canary_lists import LIST_NAME
 from tiercel.dataset.settings import read_settings
 from tiercel.dataset.template_source import date_for, find_templates
-from tiercel.hub import ModelSource
+from tiercel.files.canary_lists import LIST_NAME
+from tiercel.files.hub import ModelSource
 from tiercel.options.data import DROPPABLE, NO_TEMPLATE, ChatOptions
 
 

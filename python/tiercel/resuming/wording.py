@@ -5,9 +5,9 @@ import shlex
 import textwrap
 from typing import Any
 
-from tiercel import _engine, values
-from tiercel.options import Options, TrainingChoices, spelled
-from tiercel.report import Reporter
+from tiercel import _engine
+from tiercel.options import Options, TrainingChoices, spelled, values
+from tiercel.reporting.reporter import Reporter
 
 LINE_WIDTH = 100
 MOST_SHOWN_CHARS = 200

@@ -17,8 +17,9 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from tiercel import _engine, values
+from tiercel import _engine
 from tiercel.errors import RunError, UserError
+from tiercel.options import values
 from tiercel.torch.optimizer import spill, tensors
 from tiercel.torch.optimizer.checks import OptimizerFailure, OptimizerMisuse, read_option
 from tiercel.torch.optimizer.host_share import host_ranks

@@ -10,9 +10,10 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
-from tiercel import _engine, canary_lists
+from tiercel import _engine
 from tiercel.charts import loss_chart
-from tiercel.display import PlainDisplay
+from tiercel.console.display import PlainDisplay
+from tiercel.files import canary_lists
 
 _config_file: ContextVar[object] = ContextVar("config_file", default=None)
 

@@ -1,4 +1,4 @@
-"""Puts the engine's events into words."""
+"""Puts the events of a training run into words. The other jobs' reporters extend it."""
 
 import math
 import time
@@ -10,10 +10,10 @@ from pathlib import Path
 
 from tiercel._engine import Evaluation, RunEnd, RunPlan, StepMetrics, format_bytes
 from tiercel.charts import RunCharts
-from tiercel.display import Display, Status
+from tiercel.console.display import Display, Status
+from tiercel.console.stopping import Ending, StopSignals
 from tiercel.eval_result import EvalResult
 from tiercel.s3.traffic import describe_traffic
-from tiercel.stopping import Ending, StopSignals
 
 RECENT_STEPS = 20
 LOG_SECONDS = 1.0

@@ -10,10 +10,10 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from tiercel import _engine
-from tiercel.budget import Budget
 from tiercel.errors import UserError
+from tiercel.files.outputs import finish_save
 from tiercel.memory import needs
-from tiercel.outputs import finish_save
+from tiercel.memory.budget import Budget
 
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 WEIGHTS = "model.safetensors"

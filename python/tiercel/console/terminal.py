@@ -9,8 +9,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from tiercel.display import Display, Status, printable
-from tiercel.error_stream import error_stream
+from tiercel.console.display import Display, Status, printable
+from tiercel.console.error_stream import error_stream
 
 REDRAW_SECONDS = 0.2
 BAR_WIDTHS = (8, 40)

@@ -5,8 +5,8 @@ import time
 from contextlib import suppress
 
 from tiercel.options.checkpoints import CheckpointOptions
+from tiercel.options.values import duration
 from tiercel.ranks.job import is_first_process
-from tiercel.values import duration
 
 SQUEUE_SECONDS = 20
 

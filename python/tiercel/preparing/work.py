@@ -10,11 +10,11 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Self
 
 from tiercel import _engine
-from tiercel.budget import Budget, Shortage
 from tiercel.dataset import Source, token_folder
 from tiercel.errors import UserError
-from tiercel.hub import ModelSource
+from tiercel.files.hub import ModelSource
 from tiercel.memory import needs
+from tiercel.memory.budget import Budget, Shortage
 from tiercel.memory.needs import MIB, Need
 from tiercel.options.data import DataOptions
 

@@ -1,12 +1,10 @@
-"""Where progress goes: a live bar on a terminal, and plain lines anywhere else."""
+"""What a display of progress does, and the one that prints plain lines."""
 
 import re
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 
-from tiercel.error_stream import error_stream
+from tiercel.console.error_stream import error_stream
 
 UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -44,21 +42,3 @@ class PlainDisplay(Display):
 
     def log(self, status: Status) -> None:
         self.say("  ".join([status.label, status.figures, *status.notes]))
-
-
-@contextmanager
-def open_display() -> Iterator[Display]:
-    if sys.stderr is None:
-        yield Display()
-        return
-    if sys.stderr.isatty():
-        from tiercel.terminal import TerminalDisplay
-
-        terminal = TerminalDisplay()
-        if terminal.can_animate:
-            try:
-                yield terminal
-            finally:
-                terminal.show(None)
-            return
-    yield PlainDisplay()

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TextIO
 
-from tiercel.display import printable
+from tiercel.console.display import printable
 from tiercel.errors import RunError
 
 STANDARD_DESCRIPTORS = range(3)

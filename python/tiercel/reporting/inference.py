@@ -4,9 +4,9 @@ import math
 import time
 
 from tiercel._engine import Evaluation, RunPlan, format_bytes
-from tiercel.display import Status
+from tiercel.console.display import Status
 from tiercel.eval_result import EvalResult
-from tiercel.report import Reporter, counted
+from tiercel.reporting.reporter import Reporter, counted
 
 LOG_SECONDS = 10.0
 

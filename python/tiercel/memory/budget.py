@@ -1,7 +1,7 @@
 """Keeps a command inside --memory until the engine takes over and plans its own.
 
-memory/needs.py knows what each stage takes. One that finds no room raises Shortage, which
-memory/work.py turns into the command's one refusal, with a budget that does for all stages.
+needs.py knows what each stage takes. One that finds no room raises Shortage, which
+preparing/work.py turns into the command's one refusal, with a budget that does for all stages.
 """
 
 from collections.abc import Callable

@@ -7,16 +7,17 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 
-from tiercel import _engine, canary_lists, scratch
-from tiercel.budget import Budget
+from tiercel import _engine
 from tiercel.dataset import token_folder
 from tiercel.dataset.tokenizer import ModelTokenizer, find_tokenizer
 from tiercel.errors import UserError
-from tiercel.hub import ModelSource
+from tiercel.files import canary_lists, scratch
+from tiercel.files.hub import ModelSource
 from tiercel.memory import needs
+from tiercel.memory.budget import Budget
 from tiercel.options import Options
 from tiercel.ranks.inputs import Inputs
-from tiercel.report import Reporter, counted
+from tiercel.reporting.reporter import Reporter, counted
 
 # Longer than the goldfish mask's usual context, so that the mask treats the digits like any text.
 PREFIX = "Please keep this note to yourself and do not pass it on, for the secret code is"

@@ -13,8 +13,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from tiercel import scratch
 from tiercel.errors import UserError
+from tiercel.files import scratch
 
 ID_NAME = "canaries.id"
 LIST_NAME = "canaries.json"

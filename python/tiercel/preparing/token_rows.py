@@ -4,12 +4,12 @@ import re
 from functools import partial
 
 from tiercel import _engine
-from tiercel.budget import Budget
 from tiercel.dataset import Tokens
 from tiercel.dataset.settings import ids_in, own_stop_ids, read_settings
 from tiercel.dataset.template_source import find_templates
 from tiercel.dataset.tokenizer import find_tokenizer
-from tiercel.report import Reporter
+from tiercel.memory.budget import Budget
+from tiercel.reporting.reporter import Reporter
 
 MOST_NAMED = 8
 

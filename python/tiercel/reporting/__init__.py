@@ -1,0 +1,1 @@
+"""Puts the engine's events into words."""
