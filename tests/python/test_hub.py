@@ -62,7 +62,7 @@ def test_offline_a_cached_model_is_found_and_another_is_refused():
 
     def find_offline(name):
         code = (
-            "from tiercel import hub, budget;"
+            "from tiercel.files import hub; from tiercel.memory import budget;"
             f"source = hub.find_model({name!r}, budget.Budget(None));"
             "print(source.folder, 'tokenizer.json' in source.hub_files)"
         )
