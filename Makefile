@@ -45,7 +45,7 @@ test: $(VENV)/has-tiercel $(VENV)/has-build $(VENV)/has-test packages-test
 	scripts/install-minio || $(PIP_INSTALL) --group s3-fallback
 	scripts/with-s3-server sh -ec '$(CTEST); $(PYTEST)'
 ifneq ($(shell grep -m1 -o avx512f /proc/cpuinfo),)
-	TIERCEL_MAX_ISA=avx2 $(CTEST) --tests-regex 'backend|optim|engine'
+	TIERCEL_MAX_ISA=avx2 $(CTEST) --tests-regex 'backend|optim|checkpoint|engine'
 	TIERCEL_MAX_ISA=avx2 $(PYTEST) -m numeric
 endif
 
@@ -69,6 +69,7 @@ lint: $(VENV)/has-tiercel $(VENV)/has-build $(VENV)/has-lint packages-test packa
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+	scripts/check-includes
 	@clang-format --dry-run --Werror $(CPP_FILES)
 	$(CONFIGURE) -DTIERCEL_TESTS=ON
 	scripts/tidy $(BUILD)

@@ -14,7 +14,8 @@
 #include "tiercel/core/host.h"
 #include "tiercel/core/units.h"
 #include "tiercel/device/cuda_loader.h"
-#include "tiercel/engine/device_choice.h"
+#include "tiercel/engine/check/checked_device.h"
+#include "tiercel/job/device_choice.h"
 
 namespace tiercel::bindings {
 namespace {

@@ -3,6 +3,7 @@
 #include "bindings.h"
 #include "tiercel/core/ram_disk.h"
 #include "tiercel/engine/evaluation.h"
+#include "tiercel/engine/training_memory.h"
 #include "tiercel/plan/budget/least_memory.h"
 
 namespace tiercel::bindings {

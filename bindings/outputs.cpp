@@ -4,8 +4,8 @@
 #include <nanobind/stl/string_view.h>
 
 #include "bindings.h"
-#include "tiercel/engine/cut_off_saves.h"
-#include "tiercel/engine/output_files.h"
+#include "tiercel/output/cut_off_saves.h"
+#include "tiercel/output/output_files.h"
 
 namespace tiercel::bindings {
 namespace {

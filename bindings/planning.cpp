@@ -3,7 +3,8 @@
 
 #include "bindings.h"
 #include "engine_call.h"
-#include "tiercel/plan/forecast/forecast.h"
+#include "tiercel/engine/forecast.h"
+#include "tiercel/plan/forecast/cluster_forecast.h"
 
 namespace tiercel::bindings {
 namespace {

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "tiercel/core/stopwatch.h"
-#include "tiercel/store/open_store.h"
+#include "tiercel/store/tier/open_store.h"
 
 namespace tiercel {
 

@@ -12,9 +12,28 @@ if(fmt_VERSION VERSION_GREATER_EQUAL 11)
   target_compile_definitions(tiercel PUBLIC FMT_DEPRECATED_HEAVY_CORE)
 endif()
 
-# A folder includes only the folders before it.
-set(folders core backend comm device store program schedule model optim data passes machine job plan
-            checkpoint engine audit)
+# A file includes only from its own folder and those before it, which scripts/check-includes checks.
+# A subfolder that is not listed counts as part of its parent.
+set(folders
+    core
+    backend
+    comm
+    device
+    store store/file store/s3 store/tier
+    program
+    schedule schedule/executor
+    model
+    optim optim/offloaded
+    data
+    passes
+    machine
+    job
+    output
+    plan/search plan/budget plan plan/forecast
+    checkpoint
+    engine/run engine/check engine
+    audit)
+list(FILTER folders EXCLUDE REGEX /)
 foreach(folder ${folders})
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
   # These make the modules that are loaded on demand.

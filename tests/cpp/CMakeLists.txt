@@ -11,7 +11,7 @@ tiercel_compile_by_folder(test_support)
 add_library(sanitizer_defaults OBJECT support/sanitizer_defaults.cpp)
 
 # One program for each folder of the library: tests/cpp/store becomes store_tests.
-foreach(folder core backend comm store model optim data plan engine)
+foreach(folder core backend comm store schedule model optim data machine job plan checkpoint engine)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
   if(sources)
     add_executable(${folder}_tests ${sources})
@@ -26,10 +26,11 @@ foreach(folder core backend comm store model optim data plan engine)
     add_test(NAME ${folder} COMMAND ${folder}_tests)
   endif()
 endforeach()
-target_link_libraries(comm_tests PRIVATE test_support)
-target_link_libraries(engine_tests PRIVATE test_support)
-# The longest starts first.
-set_tests_properties(engine PROPERTIES COST 100)
+foreach(folder comm machine checkpoint engine)
+  target_link_libraries(${folder}_tests PRIVATE test_support)
+endforeach()
+# The longest start first.
+set_tests_properties(checkpoint engine PROPERTIES COST 100)
 
 if(TARGET tiercel_mpi)
   add_subdirectory(comm/ranks)

@@ -1,4 +1,4 @@
-"""Stopping and resuming, as a user meets them. tests/cpp/engine has the engine's side."""
+"""Stopping and resuming, as a user meets them. tests/cpp/checkpoint has the rest."""
 
 import json
 import os

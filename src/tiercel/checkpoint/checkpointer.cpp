@@ -3,13 +3,11 @@
 #include <algorithm>
 #include <utility>
 
-#include "tiercel/checkpoint/failure.h"
 #include "tiercel/checkpoint/final_save.h"
 #include "tiercel/checkpoint/room.h"
-#include "tiercel/checkpoint/state_restorer.h"
 #include "tiercel/comm/agreement.h"
 #include "tiercel/core/folder.h"
-#include "tiercel/model/weights/fp16_check.h"
+#include "tiercel/output/failure.h"
 
 namespace tiercel {
 namespace {
@@ -26,18 +24,51 @@ struct Wishes {
   int32_t is_due = 0;
 };
 
+/// What all manifests of a run share.
+Manifest common_manifest(const TrainOptions& options, const Resumption& resumption,
+                         const RunModel& model, const RunPlan& plan) {
+  Manifest manifest = resumption.identity();
+  manifest.save_dtype = options.save_dtype.value_or(model.input_dtype);
+  manifest.save_dtype_is_inherited = !options.save_dtype;
+  manifest.batch_size = plan.batch_size;
+  manifest.grid = plan.grid;
+  manifest.micro_batch = plan.micro_batch;
+  manifest.group = plan.group;
+  manifest.tile_values = model.config.tile_values;
+  return manifest;
+}
+
+Companions companions_of(const TrainOptions& options, const RunModel& model) {
+  if (model.writer == nullptr) return {};
+  Companions companions{.model_files = model.writer->companions()};
+  // An adapter's folder has none, and an export needs it.
+  if (model.config.lora) {
+    const File config = File::open(options.model / "config.json");
+    std::string text(config.size(), '\0');
+    config.read_at(0, std::as_writable_bytes(std::span(text)));
+    companions.model_files.emplace("config.json", text_content(std::move(text)));
+  }
+  return companions;
+}
+
 }  // namespace
 
 Checkpointer::Checkpointer(const TrainOptions& options, Resumption& resumption,
-                           const RunFiles& files, RankTrainer& trainer, Backend& backend,
+                           const RunModel& model, CheckpointSource& source, Backend& backend,
                            const RunPlan& plan, Communicator& job, Observer& observer)
     : options_(options),
       resumption_(resumption),
-      files_(files),
-      trainer_(trainer),
+      source_(source),
+      writer_(model.writer),
+      steps_(plan.steps),
       job_(job),
       observer_(observer),
-      attempts_(options, resumption, files, trainer, backend, plan, job, observer) {
+      site_(options.out, resumption.claim()),
+      pacing_(options.checkpoints),
+      saver_({options.out, options.checkpoints.keep, plan.threads, resumption.own_step()},
+             resumption.claim(), job, source.parameters(), source.state()),
+      companions_(companions_of(options, model)),
+      attempts_(parts(), backend, common_manifest(options, resumption, model, plan), companions_) {
   resumption.settle(plan);
   if (pacing_.saves()) check_room(plan);
 }
@@ -47,12 +78,12 @@ void Checkpointer::check_room(const RunPlan& plan) {
   const std::vector<int>& ranks = resumption_.claim().ranks();
   const std::optional<Checkpoint>& resumed = resumption_.checkpoint();
   RoomNeeds needs{.saves = pacing_.expected_saves(resumed ? resumed->manifest.progress.step : 0,
-                                                  files_.batches->steps(), plan.step_seconds),
+                                                  steps_, plan.step_seconds),
                   .keep = options_.checkpoints.keep,
                   .inherited = saver_.saved_step() > 0 ? std::ssize(saver_.folder().steps()) : 0,
                   .share_of_ranks = static_cast<double>(ranks.size()) / job_.ranks()};
   for (const int rank : ranks) needs.checkpoint_bytes += bytes[rank];
-  for (const auto& [name, content] : attempts_.companions().model_files) {
+  for (const auto& [name, content] : companions_.model_files) {
     needs.checkpoint_bytes += content.bytes;
   }
   refuse_together(job_, [&] {
@@ -64,22 +95,6 @@ void Checkpointer::check_room(const RunPlan& plan) {
                              saver_.folder().root().string()));
 }
 
-void Checkpointer::load(const Executor::Poll& poll) {
-  const std::optional<Checkpoint>& checkpoint = resumption_.checkpoint();
-  if (!checkpoint && options_.save_dtype == DType::f16 && !files_.settings.model.lora) {
-    Fp16Check weights(*files_.weights);
-    trainer_.load(weights, poll);
-    return weights.require_fit();
-  }
-  if (!checkpoint) return trainer_.load(*files_.weights, poll);
-  StateRestorer restorer(checkpoint->folder, checkpoint->manifest, trainer_.decoder().parameters(),
-                         trainer_.state(), job_.rank());
-  const SavedState saved{checkpoint->manifest.progress,
-                         std::bind_front(&StateRestorer::read_master, &restorer),
-                         std::bind_front(&StateRestorer::read_moments, &restorer)};
-  trainer_.load(*files_.weights, poll, &saved);
-}
-
 void Checkpointer::start(std::string plan_json) {
   if (job_.rank() == 0) {
     failure_of([&] { sync_folder(options_.out / ".."); });  // It may be new, or not ours to read.
@@ -88,7 +103,7 @@ void Checkpointer::start(std::string plan_json) {
     site_.expect_no_record(true);
     site_.keep_spare_room(kSpareRoomBytes + std::ssize(format_manifest(attempts_.manifest())));
     logs_.emplace(site_, std::move(plan_json), observer_);
-    attempts_.companions().metrics = [this] { return logs_->metrics(); };
+    companions_.metrics = [this] { return logs_->metrics(); };
     if (resumption_.checkpoint()) logs_->continue_from(*resumption_.checkpoint());
     logs_->write();
   }
@@ -97,7 +112,7 @@ void Checkpointer::start(std::string plan_json) {
     pacing_.expect_save_to_take(saver_.estimate_seconds());
   }
   pacing_.start();
-  observer_.started(trainer_.progress().step);
+  observer_.started(source_.progress().step);
 }
 
 void Checkpointer::before_step() {
@@ -128,7 +143,7 @@ void Checkpointer::log(const StepMetrics& metrics) {
 
 bool Checkpointer::save_if_failed(const Executor::Poll& poll) {
   std::string failure = std::exchange(failure_, {});
-  if (failure.empty() || trainer_.progress().step == files_.batches->steps()) return false;
+  if (failure.empty() || source_.progress().step == steps_) return false;
   pacing_.step_ended();
   attempts_.wait_for_checkpoint(std::move(failure), poll);
   pacing_.pause_ended();
@@ -136,8 +151,8 @@ bool Checkpointer::save_if_failed(const Executor::Poll& poll) {
 }
 
 bool Checkpointer::goes_on() {
-  const int64_t step = trainer_.progress().step;
-  if (!pacing_.saves() || step == files_.batches->steps()) return true;
+  const int64_t step = source_.progress().step;
+  if (!pacing_.saves() || step == steps_) return true;
   pacing_.step_ended();
   const Wishes own{observer_.stop_request(), pacing_.is_late() ? 1 : 0,
                    step > saver_.saved_step() && pacing_.is_due(step) ? 1 : 0};
@@ -150,15 +165,12 @@ bool Checkpointer::goes_on() {
 }
 
 void Checkpointer::finish(ShardCollector& collector, const Executor::Poll& poll) {
-  end_.step = trainer_.progress().step;
-  end_.loss = trainer_.progress().loss;
+  end_.step = source_.progress().step;
+  end_.loss = source_.progress().loss;
   if (end_.is_paused()) {
     pause(poll);
   } else {
-    FinalSave({options_, trainer_, collector, files_.writer.get(), logs_ ? &*logs_ : nullptr,
-               attempts_, job_, observer_},
-              poll)
-        .run();
+    FinalSave(parts(), attempts_, collector, writer_, logs_ ? &*logs_ : nullptr, poll).run();
   }
   observer_.ended(end_);
 }
@@ -170,9 +182,9 @@ void Checkpointer::pause(const Executor::Poll& poll) {
   }
   if (job_.rank() != 0) return;
   logs_->write();
-  observer_.note(
-      fmt::format("Stopped after step {} of {}{}. {}", end_.step, files_.batches->steps(),
-                  end_.stop_request > 0 ? "" : ", ahead of the time limit", attempts_.way_on()));
+  observer_.note(fmt::format("Stopped after step {} of {}{}. {}", end_.step, steps_,
+                             end_.stop_request > 0 ? "" : ", ahead of the time limit",
+                             attempts_.way_on()));
 }
 
 std::string Checkpointer::rescue(const Executor::Poll& poll) {

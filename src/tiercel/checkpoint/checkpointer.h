@@ -1,10 +1,19 @@
 #pragma once
 
+#include "tiercel/checkpoint/resumption.h"
 #include "tiercel/checkpoint/run_logs.h"
 #include "tiercel/checkpoint/save_attempts.h"
+#include "tiercel/model/weights/weights.h"
 #include "tiercel/passes/shard_transfer.h"
 
 namespace tiercel {
+
+/// The model that a run starts from, and where its result goes.
+struct RunModel {
+  const ModelConfig& config;
+  DType input_dtype = DType::f32;
+  ModelWriter* writer = nullptr;  ///< On the first rank alone.
+};
 
 /// All that a training loop does so as not to lose its run. Its calls come in the order below, on
 /// all ranks.
@@ -15,15 +24,13 @@ namespace tiercel {
 class Checkpointer {
  public:
   /// Throws a UserError on all ranks if the disk is too small. `backend` is the one that trains.
-  Checkpointer(const TrainOptions& options, Resumption& resumption, const RunFiles& files,
-               RankTrainer& trainer, Backend& backend, const RunPlan& plan, Communicator& job,
+  Checkpointer(const TrainOptions& options, Resumption& resumption, const RunModel& model,
+               CheckpointSource& source, Backend& backend, const RunPlan& plan, Communicator& job,
                Observer& observer);
 
   bool are_wanted() const { return pacing_.saves(); }
 
-  /// Gives the trainer the checkpoint's state, or else the model's weights.
-  void load(const Executor::Poll& poll);
-  /// Takes `out` over.
+  /// Takes `out` over, once the state is loaded.
   void start(std::string plan_json);
 
   void before_step();
@@ -47,20 +54,23 @@ class Checkpointer {
   std::string way_on() const { return attempts_.way_on(); }
 
  private:
+  SaveParts parts() { return {options_, source_, site_, pacing_, saver_, job_, observer_}; }
   void check_room(const RunPlan& plan);
   void pause(const Executor::Poll& poll);
 
   const TrainOptions& options_;
   Resumption& resumption_;
-  const RunFiles& files_;
-  RankTrainer& trainer_;
+  CheckpointSource& source_;
+  ModelWriter* writer_;
+  int64_t steps_;
   Communicator& job_;
   Observer& observer_;
 
+  OutputSite site_;
+  SavePacing pacing_;
+  CheckpointSaver saver_;
+  Companions companions_;
   SaveAttempts attempts_;
-  OutputSite& site_ = attempts_.site();
-  SavePacing& pacing_ = attempts_.pacing();
-  CheckpointSaver& saver_ = attempts_.saver();
   std::optional<RunLogs> logs_;  ///< On the first rank.
   bool is_due_ = false;
   std::string failure_;  ///< Of the checkpoint that was due.

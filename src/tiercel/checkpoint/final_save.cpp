@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "tiercel/checkpoint/failure.h"
 #include "tiercel/comm/agreement.h"
 #include "tiercel/model/weights/save_journal.h"
 #include "tiercel/model/weights/staging_folder.h"
+#include "tiercel/output/failure.h"
 
 namespace tiercel {
 namespace {
@@ -17,15 +17,19 @@ enum class WeightFlaw : uint8_t { none, overflow, not_finite };
 
 }  // namespace
 
-FinalSave::FinalSave(const Parts& parts, const Executor::Poll& poll)
+FinalSave::FinalSave(const SaveParts& parts, SaveAttempts& attempts, ShardCollector& collector,
+                     ModelWriter* writer, RunLogs* logs, const Executor::Poll& poll)
     : options_(parts.options),
-      trainer_(parts.trainer),
-      collector_(parts.collector),
-      writer_(parts.writer),
-      logs_(parts.logs),
-      attempts_(parts.attempts),
+      source_(parts.source),
+      site_(parts.site),
+      pacing_(parts.pacing),
+      saver_(parts.saver),
       job_(parts.job),
       observer_(parts.observer),
+      attempts_(attempts),
+      collector_(collector),
+      writer_(writer),
+      logs_(logs),
       poll_(poll) {}
 
 void FinalSave::run() {
@@ -85,7 +89,7 @@ std::string FinalSave::try_model() {
 /// The last checkpoint shares this pass over the state.
 std::string FinalSave::write_weights() {
   if (saves_end_ && saver_.saved_step() < step_) attempts_.begin();
-  trainer_.save(std::bind_front(&ShardCollector::collect, &collector_), poll_);
+  source_.save(std::bind_front(&ShardCollector::collect, &collector_), poll_);
   WeightFlaw flaw = WeightFlaw::none;
   std::string failure = failure_on_any_rank(job_, [&] {
     try {

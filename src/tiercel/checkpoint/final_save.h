@@ -10,18 +10,8 @@ namespace tiercel {
 class FinalSave {
  public:
   /// Only the first rank has a `writer` and `logs`.
-  struct Parts {
-    const TrainOptions& options;
-    RankTrainer& trainer;
-    ShardCollector& collector;
-    ModelWriter* writer;
-    RunLogs* logs;
-    SaveAttempts& attempts;
-    Communicator& job;
-    Observer& observer;
-  };
-
-  FinalSave(const Parts& parts, const Executor::Poll& poll);
+  FinalSave(const SaveParts& parts, SaveAttempts& attempts, ShardCollector& collector,
+            ModelWriter* writer, RunLogs* logs, const Executor::Poll& poll);
 
   /// On all ranks. If the model cannot be saved, it saves what it can and throws a RunError that
   /// says how to go on.
@@ -35,19 +25,19 @@ class FinalSave {
   void complete_output();
 
   const TrainOptions& options_;
-  RankTrainer& trainer_;
+  CheckpointSource& source_;
+  OutputSite& site_;
+  SavePacing& pacing_;
+  CheckpointSaver& saver_;
+  Communicator& job_;
+  Observer& observer_;
+  SaveAttempts& attempts_;
   ShardCollector& collector_;
   ModelWriter* writer_;
   RunLogs* logs_;
-  SaveAttempts& attempts_;
-  Communicator& job_;
-  Observer& observer_;
   const Executor::Poll& poll_;
 
-  OutputSite& site_ = attempts_.site();
-  SavePacing& pacing_ = attempts_.pacing();
-  CheckpointSaver& saver_ = attempts_.saver();
-  int64_t step_ = trainer_.progress().step;
+  int64_t step_ = source_.progress().step;
   /// So that a run which was worth saving can be made longer.
   bool saves_end_ = pacing_.saves() && (pacing_.is_chosen() || saver_.saved_step() > 0);
   bool has_written_weights_ = false;

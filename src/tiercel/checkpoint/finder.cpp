@@ -2,9 +2,9 @@
 
 #include <utility>
 
-#include "tiercel/checkpoint/failure.h"
 #include "tiercel/checkpoint/state_file.h"
 #include "tiercel/comm/agreement.h"
+#include "tiercel/output/failure.h"
 
 namespace tiercel {
 namespace {

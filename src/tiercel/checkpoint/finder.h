@@ -2,10 +2,10 @@
 
 #include <optional>
 
-#include "tiercel/checkpoint/folder.h"
 #include "tiercel/checkpoint/manifest.h"
 #include "tiercel/comm/communicator.h"
 #include "tiercel/job/observer.h"
+#include "tiercel/output/checkpoint_folder.h"
 
 // All ranks call these, each checks its share of the files, and all get the same answer or the same
 // UserError. Only the first needs to see the manifest.

@@ -17,7 +17,6 @@
 namespace tiercel {
 
 inline constexpr int kCheckpointVersion = 1;
-inline constexpr std::string_view kManifestName = "manifest.json";
 
 /// A whole checkpoint of a format that this release does not know. It is no sign of damage.
 class UnknownCheckpointVersion : public UserError {

@@ -11,11 +11,11 @@
 #include "tiercel/checkpoint/stored_options.h"
 #include "tiercel/comm/agreement.h"
 #include "tiercel/core/host.h"
-#include "tiercel/engine/cut_off_saves.h"
-#include "tiercel/engine/output_files.h"
-#include "tiercel/engine/run_files.h"
 #include "tiercel/model/json_object.h"
 #include "tiercel/model/weights/centring.h"
+#include "tiercel/model/weights/weights.h"
+#include "tiercel/output/cut_off_saves.h"
+#include "tiercel/output/output_files.h"
 
 namespace tiercel {
 namespace {

@@ -4,10 +4,10 @@
 #include <optional>
 
 #include "tiercel/checkpoint/finder.h"
-#include "tiercel/checkpoint/output_claim.h"
 #include "tiercel/device/device.h"
 #include "tiercel/job/same_job.h"
 #include "tiercel/job/train_options.h"
+#include "tiercel/output/output_claim.h"
 
 namespace tiercel {
 

@@ -2,8 +2,8 @@
 
 #include <vector>
 
-#include "tiercel/checkpoint/folder.h"
 #include "tiercel/job/observer.h"
+#include "tiercel/output/checkpoint_folder.h"
 
 namespace tiercel {
 

@@ -2,11 +2,11 @@
 
 #include <utility>
 
-#include "tiercel/checkpoint/failure.h"
 #include "tiercel/checkpoint/state_file.h"
 #include "tiercel/core/folder.h"
 #include "tiercel/model/weights/staging_folder.h"
 #include "tiercel/model/weights/weights.h"
+#include "tiercel/output/failure.h"
 
 namespace tiercel {
 

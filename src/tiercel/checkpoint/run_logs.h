@@ -3,8 +3,8 @@
 #include <string>
 
 #include "tiercel/checkpoint/finder.h"
-#include "tiercel/checkpoint/output_site.h"
-#include "tiercel/engine/metrics_log.h"
+#include "tiercel/output/metrics_log.h"
+#include "tiercel/output/output_site.h"
 
 namespace tiercel {
 

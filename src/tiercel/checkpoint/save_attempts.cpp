@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "tiercel/backend/matmul_choices.h"
-#include "tiercel/checkpoint/failure.h"
 #include "tiercel/comm/agreement.h"
+#include "tiercel/output/failure.h"
 
 namespace tiercel {
 namespace {
@@ -19,41 +19,22 @@ bool tells_of_full_disk(const std::string& failure) {
 
 }  // namespace
 
-SaveAttempts::SaveAttempts(const TrainOptions& options, Resumption& resumption,
-                           const RunFiles& files, RankTrainer& trainer, Backend& backend,
-                           const RunPlan& plan, Communicator& job, Observer& observer)
-    : options_(options),
-      trainer_(trainer),
+SaveAttempts::SaveAttempts(const SaveParts& parts, Backend& backend, Manifest common,
+                           const Companions& companions)
+    : options_(parts.options),
+      source_(parts.source),
+      site_(parts.site),
+      pacing_(parts.pacing),
+      saver_(parts.saver),
+      job_(parts.job),
+      observer_(parts.observer),
       backend_(backend),
-      job_(job),
-      observer_(observer),
-      common_(resumption.identity()),
-      site_(options.out, resumption.claim()),
-      pacing_(options.checkpoints),
-      saver_({options.out, options.checkpoints.keep, plan.threads, resumption.own_step()},
-             resumption.claim(), job, trainer.decoder().parameters(), trainer.state()) {
-  common_.save_dtype = options.save_dtype.value_or(files.weights->dtype());
-  common_.save_dtype_is_inherited = !options.save_dtype;
-  common_.batch_size = plan.batch_size;
-  common_.grid = plan.grid;
-  common_.micro_batch = plan.micro_batch;
-  common_.group = plan.group;
-  common_.tile_values = files.settings.model.tile_values;
-  if (files.writer) {
-    companions_.model_files = files.writer->companions();
-    // An adapter's folder has none, and an export needs it.
-    if (files.settings.model.lora) {
-      const File config = File::open(options.model / "config.json");
-      std::string text(config.size(), '\0');
-      config.read_at(0, std::as_writable_bytes(std::span(text)));
-      companions_.model_files.emplace("config.json", text_content(std::move(text)));
-    }
-  }
-}
+      companions_(companions),
+      common_(std::move(common)) {}
 
 Manifest SaveAttempts::manifest() const {
   Manifest manifest = common_;
-  manifest.progress = trainer_.progress();
+  manifest.progress = source_.progress();
   return manifest;
 }
 
@@ -67,7 +48,7 @@ std::string SaveAttempts::begin() {
   std::string failure = restore_out();
   if (failure.empty())
     failure = saver_.begin(manifest(), choices != nullptr ? choices->text() : "");
-  if (failure.empty()) trainer_.stream_state_to(saver_.sink());
+  if (failure.empty()) source_.stream_state_to(saver_.sink());
   return failure;
 }
 
@@ -81,7 +62,7 @@ std::string SaveAttempts::commit() {
 }
 
 std::string SaveAttempts::try_checkpoint(const Executor::Poll& poll) {
-  const int64_t step = trainer_.progress().step;
+  const int64_t step = source_.progress().step;
   if (step == 0) return {};
   // One may have ridden a step that was cut short.
   if (saver_.is_saving() && saver_.begun_step() == step) commit();
@@ -89,7 +70,7 @@ std::string SaveAttempts::try_checkpoint(const Executor::Poll& poll) {
   std::string failure = restore_out();
   if (!failure.empty() || saver_.saved_step() == step) return failure;
   if (failure = begin(); !failure.empty()) return failure;
-  trainer_.save([](ParameterId /*parameter*/, std::span<float> /*master*/) {}, poll);
+  source_.save([](ParameterId /*parameter*/, std::span<float> /*master*/) {}, poll);
   return commit();
 }
 
@@ -141,7 +122,7 @@ StorageWait SaveAttempts::last_wait() const {
 }
 
 std::string SaveAttempts::describe_rescue(const std::string& failure) const {
-  const int64_t step = trainer_.progress().step;
+  const int64_t step = source_.progress().step;
   if (step == 0) return way_on();
   if (failure.empty()) return fmt::format("Step {} is saved. {}", step, way_on());
   return fmt::format("Step {} could not be saved: {} {}", step, as_sentence(failure), way_on());
@@ -155,7 +136,7 @@ std::string SaveAttempts::way_on() const {
                        : "There is no checkpoint, so --resume starts from the beginning.";
   }
   return fmt::format("To continue{}, run the same command with --resume{}.",
-                     saved == trainer_.progress().step ? "" : fmt::format(" from step {}", saved),
+                     saved == source_.progress().step ? "" : fmt::format(" from step {}", saved),
                      names_start ? " in place of --resume-from" : "");
 }
 

@@ -1,27 +1,34 @@
 #pragma once
 
-#include "tiercel/checkpoint/output_site.h"
+#include "tiercel/backend/backend.h"
+#include "tiercel/checkpoint/checkpoint_source.h"
 #include "tiercel/checkpoint/pacing.h"
-#include "tiercel/checkpoint/resumption.h"
 #include "tiercel/checkpoint/saver.h"
 #include "tiercel/checkpoint/storage_wait.h"
-#include "tiercel/engine/rank_trainer.h"
-#include "tiercel/engine/run_files.h"
+#include "tiercel/job/train_options.h"
+#include "tiercel/output/output_site.h"
 
 namespace tiercel {
 
-/// Gets the trainer's state into a checkpoint: once, or again and again while `out` fails. All
+/// What every save of a run works with.
+struct SaveParts {
+  const TrainOptions& options;
+  CheckpointSource& source;
+  OutputSite& site;
+  SavePacing& pacing;
+  CheckpointSaver& saver;
+  Communicator& job;
+  Observer& observer;
+};
+
+/// Gets the trained state into a checkpoint: once, or again and again while `out` fails. All
 /// ranks make the same calls. An attempt returns why it failed, or nothing, and the same on all.
 class SaveAttempts {
  public:
-  SaveAttempts(const TrainOptions& options, Resumption& resumption, const RunFiles& files,
-               RankTrainer& trainer, Backend& backend, const RunPlan& plan, Communicator& job,
-               Observer& observer);
+  /// `common` is what all manifests of the run share. `companions` must outlive this.
+  SaveAttempts(const SaveParts& parts, Backend& backend, Manifest common,
+               const Companions& companions);
 
-  OutputSite& site() { return site_; }
-  SavePacing& pacing() { return pacing_; }
-  CheckpointSaver& saver() { return saver_; }
-  Companions& companions() { return companions_; }
   Manifest manifest() const;
   void change_save_dtype(DType dtype) { common_.save_dtype = dtype; }
 
@@ -51,16 +58,16 @@ class SaveAttempts {
   std::string restore_out();
 
   const TrainOptions& options_;
-  RankTrainer& trainer_;
-  Backend& backend_;
+  CheckpointSource& source_;
+  OutputSite& site_;
+  SavePacing& pacing_;
+  CheckpointSaver& saver_;
   Communicator& job_;
   Observer& observer_;
+  Backend& backend_;
+  const Companions& companions_;
 
   Manifest common_;
-  Companions companions_;
-  OutputSite site_;
-  SavePacing pacing_;
-  CheckpointSaver saver_;
   /// Since the warning that checkpoints fail for good. No more of them are waited for then.
   std::optional<Stopwatch> given_up_;
 };

@@ -6,10 +6,10 @@
 #include <cstring>
 #include <utility>
 
-#include "tiercel/checkpoint/failure.h"
 #include "tiercel/comm/agreement.h"
 #include "tiercel/core/hash.h"
 #include "tiercel/core/stopwatch.h"
+#include "tiercel/output/failure.h"
 
 namespace tiercel {
 namespace {

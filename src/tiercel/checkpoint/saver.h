@@ -3,9 +3,9 @@
 #include <future>
 #include <optional>
 
-#include "tiercel/checkpoint/folder.h"
-#include "tiercel/checkpoint/output_claim.h"
 #include "tiercel/checkpoint/state_writer.h"
+#include "tiercel/output/checkpoint_folder.h"
+#include "tiercel/output/output_claim.h"
 
 namespace tiercel {
 

@@ -6,11 +6,11 @@
 #include <nlohmann/json.hpp>
 #include <sstream>
 
-#include "tiercel/checkpoint/failure.h"
 #include "tiercel/checkpoint/finder.h"
 #include "tiercel/comm/agreement.h"
 #include "tiercel/model/json_object.h"
 #include "tiercel/model/weights/adapter_config.h"
+#include "tiercel/output/failure.h"
 
 namespace tiercel {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "tiercel/comm/agreement.h"
 #include "tiercel/engine/inference_run.h"
-#include "tiercel/engine/row_scorer.h"
+#include "tiercel/engine/run/row_scorer.h"
 #include "tiercel/job/same_job.h"
 
 namespace tiercel {

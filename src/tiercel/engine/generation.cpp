@@ -4,8 +4,8 @@
 #include <numeric>
 
 #include "tiercel/core/hash.h"
-#include "tiercel/engine/cut_off_saves.h"
 #include "tiercel/engine/inference_run.h"
+#include "tiercel/output/cut_off_saves.h"
 #include "tiercel/passes/generation_programs.h"
 
 namespace tiercel {

@@ -7,12 +7,15 @@
 #include "tiercel/comm/agreement.h"
 #include "tiercel/core/host.h"
 #include "tiercel/core/ram_disk.h"
-#include "tiercel/engine/cut_off_saves.h"
+#include "tiercel/engine/check/checked_device.h"
 #include "tiercel/job/model_source.h"
+#include "tiercel/machine/measuring.h"
 #include "tiercel/model/weights/stored_adapter.h"
+#include "tiercel/output/cut_off_saves.h"
 #include "tiercel/passes/shard_transfer.h"
 #include "tiercel/plan/budget/arena_budget.h"
 #include "tiercel/plan/forecast/run_report.h"
+#include "tiercel/plan/search/step_cost.h"
 
 namespace tiercel {
 namespace {
@@ -65,7 +68,7 @@ Windows choose_windows(const RecipePlacer& placer, const TrainingJob& job, const
   Machine machine = measure_machine(hardware, job.decoder.grid(), job.precision, scratch.span(),
                                     budget.device_probe_bytes);
   refuse_together(hardware.job, [&] { measure_storage(hardware.store, scratch.span(), machine); });
-  return placer.choose_windows(budget.arenas, machine).windows;
+  return fastest_windows(placer, budget.arenas, machine);
 }
 
 }  // namespace

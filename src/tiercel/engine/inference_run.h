@@ -4,8 +4,8 @@
 #include <optional>
 #include <string_view>
 
-#include "tiercel/engine/device_choice.h"
 #include "tiercel/engine/inference_site.h"
+#include "tiercel/job/device_choice.h"
 #include "tiercel/job/settings.h"
 #include "tiercel/job/warning_queue.h"
 #include "tiercel/passes/transfer_programs.h"

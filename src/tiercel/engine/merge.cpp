@@ -5,11 +5,11 @@
 #include <iomanip>
 
 #include "tiercel/core/stopwatch.h"
-#include "tiercel/engine/cut_off_saves.h"
-#include "tiercel/engine/output_files.h"
 #include "tiercel/job/model_source.h"
 #include "tiercel/model/lora.h"
 #include "tiercel/model/weights/merge_rounding.h"
+#include "tiercel/output/cut_off_saves.h"
+#include "tiercel/output/output_files.h"
 
 namespace tiercel {
 namespace {

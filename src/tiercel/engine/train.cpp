@@ -6,23 +6,28 @@
 
 #include "tiercel/backend/cpu/cpu_backend.h"
 #include "tiercel/checkpoint/checkpointer.h"
-#include "tiercel/checkpoint/failure.h"
+#include "tiercel/checkpoint/state_restorer.h"
+#include "tiercel/checkpoint/state_writer.h"
 #include "tiercel/checkpoint/stored_options.h"
 #include "tiercel/comm/agreement.h"
 #include "tiercel/core/host.h"
 #include "tiercel/core/stopwatch.h"
-#include "tiercel/engine/device_choice.h"
-#include "tiercel/engine/held_out.h"
-#include "tiercel/engine/output_files.h"
-#include "tiercel/engine/rank_trainer.h"
-#include "tiercel/engine/run_files.h"
-#include "tiercel/engine/run_poller.h"
+#include "tiercel/engine/check/checked_device.h"
+#include "tiercel/engine/run/held_out.h"
+#include "tiercel/engine/run/rank_trainer.h"
+#include "tiercel/engine/run/run_files.h"
+#include "tiercel/engine/run/run_poller.h"
+#include "tiercel/job/device_choice.h"
+#include "tiercel/model/weights/fp16_check.h"
+#include "tiercel/output/failure.h"
+#include "tiercel/output/output_files.h"
 #include "tiercel/passes/shard_transfer.h"
-#include "tiercel/plan/budget/budgeted_plan.h"
-#include "tiercel/plan/forecast/layout_choice.h"
+#include "tiercel/plan/budgeted_plan.h"
 #include "tiercel/plan/forecast/plan_record.h"
 #include "tiercel/plan/forecast/plan_watch.h"
 #include "tiercel/plan/forecast/run_report.h"
+#include "tiercel/plan/layout_choice.h"
+#include "tiercel/plan/planner_inputs.h"
 
 namespace tiercel {
 namespace {
@@ -76,7 +81,9 @@ class Run {
     ShardCollector collector(trainer.decoder(), job_, files_.writer.get());
 
     const int64_t steps = files_.batches->steps();
-    BudgetedPlan planned = plan_within_budget(options_, trainer, hardware, profile, steps);
+    BudgetedPlan planned =
+        plan_within_budget(options_, trainer.planner(), checkpoint_overhead_bytes(trainer.state()),
+                           hardware, profile, steps);
     RunPlan report = report_plan(hardware, settings, planned, steps);
     report.attention = training_attention(hardware, settings);
     report.device = device_name;
@@ -93,11 +100,12 @@ class Run {
                    planned.plan, profile.machine()}
             .json();
 
-    Checkpointer checkpoints(options_, resumption_, files_, trainer, backend, report, job_,
-                             observer_);
+    Checkpointer checkpoints(options_, resumption_,
+                             {settings.model, files_.weights->dtype(), files_.writer.get()},
+                             trainer, backend, report, job_, observer_);
     trainer.adopt(std::move(planned.plan), trace_ ? &*trace_ : nullptr);
     if (device != nullptr) warn_if_unpinned(*device, job_, observer_);
-    refuse_together(job_, [&] { checkpoints.load(poller_.poll("loading")); });
+    refuse_together(job_, [&] { load(trainer, poller_.poll("loading")); });
     if (checkpoints.are_wanted()) observer_.raise_shield();
     checkpoints.start(std::move(record));
     telling_way_on(checkpoints, [&] { run_steps(trainer, checkpoints, profile); });
@@ -105,6 +113,23 @@ class Run {
   }
 
  private:
+  /// Gives the trainer the checkpoint's state, or else the model's weights.
+  void load(RankTrainer& trainer, const Executor::Poll& poll) {
+    const std::optional<Checkpoint>& checkpoint = resumption_.checkpoint();
+    if (!checkpoint && options_.save_dtype == DType::f16 && !files_.settings.model.lora) {
+      Fp16Check weights(*files_.weights);
+      trainer.load(weights, poll);
+      return weights.require_fit();
+    }
+    if (!checkpoint) return trainer.load(*files_.weights, poll);
+    StateRestorer restorer(checkpoint->folder, checkpoint->manifest, trainer.parameters(),
+                           trainer.state(), job_.rank());
+    const SavedState saved{checkpoint->manifest.progress,
+                           std::bind_front(&StateRestorer::read_master, &restorer),
+                           std::bind_front(&StateRestorer::read_moments, &restorer)};
+    trainer.load(*files_.weights, poll, &saved);
+  }
+
   void run_steps(RankTrainer& trainer, Checkpointer& checkpoints, Profile& profile) {
     PlanWatch plan_watch(trainer.plan(), profile);
     const Executor::Poll training = poller_.poll("training", &trainer.cutter());

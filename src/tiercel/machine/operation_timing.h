@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "tiercel/machine/machine.h"
+#include "tiercel/machine/measuring.h"
 
 namespace tiercel {
 

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "tiercel/machine/machine.h"
+#include "tiercel/machine/measuring.h"
 
 // Each probe overwrites its page-aligned `scratch`, which is at least kSmallestProbeBytes.
 

@@ -8,8 +8,10 @@
 #include <string>
 #include <vector>
 
+#include "tiercel/machine/measuring.h"
 #include "tiercel/machine/profile_file.h"
 #include "tiercel/passes/paper_job.h"
+#include "tiercel/schedule/schedule.h"
 
 namespace tiercel {
 

@@ -1,8 +1,7 @@
 #pragma once
 
 #include <string>
-
-#include "tiercel/plan/search/planner.h"
+#include "tiercel/passes/run_ports.h"
 
 namespace tiercel {
 

@@ -3,15 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "tiercel/machine/simulator.h"
-
 namespace tiercel {
 namespace {
-
-/// Hidden transfers are not free: they wear the disk, and leave less slack for a slow moment.
-constexpr double kHiddenStorageWeight = 0.05;
-constexpr double kHiddenCopyWeight = 0.01;
-constexpr double kSecondsPerMissingByte = 1;
 
 /// Whether a step fetches anything besides the inputs that the host writes for a device.
 bool spills(const Usage& usage, const std::optional<RunPlacement>& run) {
@@ -70,48 +63,17 @@ bool RecipePlacer::stays_resident(const Arenas& arenas) const {
   return !spills(usage.step, fit(usage, arenas.host_bytes, 0, Saving::traffic));
 }
 
-StepCost RecipePlacer::cost(const Arenas& arenas, const Windows& windows,
-                            const Machine& machine) const {
+std::optional<PlacedStep> RecipePlacer::place_step(const Arenas& arenas,
+                                                   const Windows& windows) const {
   const std::optional<RunPlacement> device =
       place_on_device(arenas.device_bytes, windows.device_bytes);
-  if (!device) return {};
-  const RunUsage usage = host_usage(*device);
-  const std::optional<RunPlacement> host =
+  if (!device) return std::nullopt;
+  RunUsage usage = host_usage(*device);
+  std::optional<RunPlacement> host =
       fit(usage, arenas.host_bytes, windows.host_bytes, windows.saving);
-  if (!host) return {};
-  const StepSchedules step = make_step_schedules(programs_.step, host->step, device->step);
-  const auto moved = [&](Queue in, Queue out) {
-    return static_cast<double>(step.traffic_bytes(in) + step.traffic_bytes(out));
-  };
-  const double stored = moved(Queue::read, Queue::write);
-  const int64_t missing = stored <= static_cast<double>(machine.storage.capacity_bytes)
-                              ? 0
-                              : Footprint(usage.step, host->step).total_storage_bytes() -
-                                    machine.storage.capacity_bytes;
-  const double seconds = simulate(step, machine).seconds;
-  return {seconds,
-          seconds + kHiddenStorageWeight * stored / machine.storage.rates.mixed_bytes_per_second +
-              kHiddenCopyWeight * moved(Queue::upload, Queue::download) /
-                  machine.copied_bytes_per_second +
-              kSecondsPerMissingByte * static_cast<double>(std::max<int64_t>(missing, 0)),
-          step.traffic_bytes(Queue::write)};
-}
-
-RecipePlacer::Choice RecipePlacer::choose_windows(const Arenas& arenas,
-                                                  const Machine& machine) const {
-  Choice best{.cost_seconds = cost(arenas, {}, machine).weighted_seconds};
-  const auto widen = [&](int64_t Windows::*window, int64_t arena_bytes) {
-    Windows windows = best.windows;
-    for (const int64_t bytes : window_sizes(arena_bytes)) {
-      if (bytes == 0) continue;
-      windows.*window = bytes;
-      const double seconds = cost(arenas, windows, machine).weighted_seconds;
-      if (seconds < best.cost_seconds) best = {windows, seconds};
-    }
-  };
-  widen(&Windows::device_bytes, arenas.device_bytes);
-  widen(&Windows::host_bytes, arenas.host_bytes);
-  return best;
+  if (!host) return std::nullopt;
+  return PlacedStep{make_step_schedules(programs_.step, host->step, device->step),
+                    std::move(usage.step), std::move(host->step)};
 }
 
 RunSchedules RecipePlacer::schedules(const Arenas& arenas, const Windows& windows) const {

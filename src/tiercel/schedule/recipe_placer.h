@@ -1,23 +1,14 @@
 #pragma once
 
-#include <array>
-#include <limits>
 #include <memory>
 #include <optional>
 #include <vector>
 
-#include "tiercel/machine/machine.h"
 #include "tiercel/schedule/fit.h"
 #include "tiercel/schedule/footprint.h"
 #include "tiercel/schedule/schedule.h"
 
 namespace tiercel {
-
-/// The sizes of a rank's two arenas.
-struct Arenas {
-  int64_t host_bytes = 0;
-  int64_t device_bytes = 0;
-};
 
 struct RunPrograms {
   std::shared_ptr<const Program> load;
@@ -50,18 +41,11 @@ struct Windows {
   Saving saving = Saving::traffic;
 };
 
-/// The windows that are worth trying in an arena, from none to the widest.
-constexpr std::array<int64_t, 4> window_sizes(int64_t arena_bytes) {
-  return {0, arena_bytes / 32, arena_bytes / 12, arena_bytes / 5};
-}
-
-/// Infinite if the step does not fit in memory.
-struct StepCost {
-  double seconds = std::numeric_limits<double>::infinity();
-  /// What a search minimizes. Even hidden transfers count a little, and storage that is not there
-  /// counts more than any time.
-  double weighted_seconds = std::numeric_limits<double>::infinity();
-  int64_t written_bytes = 0;  ///< To storage.
+/// The step alone, for a planner to weigh.
+struct PlacedStep {
+  StepSchedules schedules;
+  Usage host_usage;
+  Placement host_placement;
 };
 
 /// Places the programs of one recipe: first on the device, and then what that leaves on the host.
@@ -79,14 +63,8 @@ class RecipePlacer {
   /// Whether nothing of a step has to leave the fastest tier.
   bool stays_resident(const Arenas& arenas) const;
 
-  StepCost cost(const Arenas& arenas, const Windows& windows, const Machine& machine) const;
-
-  struct Choice {
-    Windows windows;
-    double cost_seconds = 0;  ///< Infinite if the recipe does not fit.
-  };
-  /// Simulates a few windows, and picks the best.
-  Choice choose_windows(const Arenas& arenas, const Machine& machine) const;
+  /// Nothing if the step does not fit.
+  std::optional<PlacedStep> place_step(const Arenas& arenas, const Windows& windows) const;
 
   /// For windows that fit.
   RunSchedules schedules(const Arenas& arenas, const Windows& windows) const;

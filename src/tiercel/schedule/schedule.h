@@ -8,6 +8,12 @@
 
 namespace tiercel {
 
+/// The sizes of a rank's two arenas.
+struct Arenas {
+  int64_t host_bytes = 0;
+  int64_t device_bytes = 0;
+};
+
 /// For each queue, how many of its first entries have finished, or must have.
 using Frontier = std::array<int32_t, kQueueCount>;
 

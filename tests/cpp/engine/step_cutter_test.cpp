@@ -6,7 +6,7 @@
 #include "engine/scenario.h"
 #include "support/thread_job.h"
 #include "tiercel/core/stopwatch.h"
-#include "tiercel/engine/rank_trainer.h"
+#include "tiercel/engine/run/rank_trainer.h"
 
 namespace tiercel::testing {
 namespace {

@@ -17,7 +17,7 @@
 #include "faults/attempt.h"
 #include "model/model_folder.h"
 #include "support/tiny_job.h"
-#include "tiercel/checkpoint/folder.h"
+#include "tiercel/output/checkpoint_folder.h"
 
 namespace tiercel::testing {
 namespace {

@@ -8,7 +8,7 @@
 #include "store/faulty_path.h"
 #include "support/expect_error.h"
 #include "support/temp_folder.h"
-#include "tiercel/store/open_store.h"
+#include "tiercel/store/tier/open_store.h"
 
 namespace tiercel::testing {
 namespace {

@@ -39,7 +39,8 @@ class SmallCase {
 
   double cost(const Setting& setting) const {
     const RecipePlacer placer(planner_.programs(space.recipe(setting)));
-    return placer.cost(arenas, SearchSpace::windows(setting, arenas), machine).weighted_seconds;
+    return step_cost(placer, arenas, SearchSpace::windows(setting, arenas), machine)
+        .weighted_seconds;
   }
   Plan plan(const Effort& effort) const { return planner_.plan({}, arenas, machine, effort); }
 

@@ -4,9 +4,9 @@
 #include <random>
 
 #include "tiercel/store/file/extents.h"
-#include "tiercel/store/placement.h"
-#include "tiercel/store/rates.h"
 #include "tiercel/store/s3/objects.h"
+#include "tiercel/store/tier/placement.h"
+#include "tiercel/store/tier/rates.h"
 
 namespace tiercel {
 namespace {

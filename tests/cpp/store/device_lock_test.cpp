@@ -1,4 +1,4 @@
-#include "tiercel/store/device_lock.h"
+#include "tiercel/store/tier/device_lock.h"
 
 #include <gtest/gtest.h>
 #include <sys/wait.h>

@@ -12,7 +12,7 @@
 #include "tiercel/core/hash.h"
 #include "tiercel/core/stopwatch.h"
 #include "tiercel/store/lease.h"
-#include "tiercel/store/open_store.h"
+#include "tiercel/store/tier/open_store.h"
 
 namespace tiercel::testing {
 namespace {

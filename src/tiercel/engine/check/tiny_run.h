@@ -3,7 +3,7 @@
 #include <functional>
 #include <vector>
 
-#include "tiercel/engine/rank_trainer.h"
+#include "tiercel/engine/run/rank_trainer.h"
 
 namespace tiercel {
 

@@ -6,6 +6,7 @@
 
 #include "tiercel/comm/agreement.h"
 #include "tiercel/core/units.h"
+#include "tiercel/machine/measuring.h"
 #include "tiercel/model/weights/weights.h"
 
 namespace tiercel {

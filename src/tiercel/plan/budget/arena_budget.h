@@ -7,6 +7,7 @@
 #include "tiercel/model/config.h"
 #include "tiercel/plan/budget/memory_budget.h"
 #include "tiercel/plan/budget/ram_files.h"
+#include "tiercel/schedule/executor/hardware.h"
 #include "tiercel/schedule/recipe_placer.h"
 
 namespace tiercel {

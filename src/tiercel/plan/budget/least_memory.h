@@ -27,8 +27,6 @@ struct LeastMemory {
   int64_t written_bytes = 0;  ///< The part of `bytes` that checkpoints in RAM take already.
 };
 
-/// These three open no weights, and throw the UserErrors of the job's own checks.
-LeastMemory least_for_training(const TrainOptions& options, const JobOutline& outline);
 /// Of the files of a merged model, which take none unless they are in RAM.
 LeastMemory least_for_merging(const TrainOptions& options);
 /// For the first rank's `demand`. `default_scratch` is where it spills without --offload.

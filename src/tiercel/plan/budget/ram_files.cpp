@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "tiercel/checkpoint/folder.h"
 #include "tiercel/core/ram_disk.h"
 #include "tiercel/core/units.h"
 #include "tiercel/model/lora.h"
 #include "tiercel/model/tensors.h"
+#include "tiercel/output/checkpoint_folder.h"
 #include "tiercel/store/path_spec.h"
 #include "tiercel/store/text.h"
 

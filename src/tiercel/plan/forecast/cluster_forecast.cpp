@@ -1,3 +1,5 @@
+#include "tiercel/plan/forecast/cluster_forecast.h"
+
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -5,10 +7,9 @@
 
 #include "tiercel/backend/cuda/attention_plan.h"
 #include "tiercel/core/units.h"
-#include "tiercel/plan/forecast/forecast.h"
-#include "tiercel/plan/forecast/layout_choice.h"
 #include "tiercel/plan/forecast/plan_record.h"
 #include "tiercel/plan/forecast/run_report.h"
+#include "tiercel/plan/planner_inputs.h"
 #include "tiercel/plan/search/batching_choice.h"
 
 namespace tiercel {

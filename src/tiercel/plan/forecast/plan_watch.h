@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "tiercel/machine/profile.h"
+#include "tiercel/plan/search/planner.h"
 #include "tiercel/schedule/executor/run_state.h"
 
 namespace tiercel {

@@ -1,7 +1,8 @@
 #pragma once
 
 #include "tiercel/job/observer.h"
-#include "tiercel/plan/budget/budgeted_plan.h"
+#include "tiercel/job/settings.h"
+#include "tiercel/plan/budgeted_plan.h"
 
 namespace tiercel {
 

@@ -67,7 +67,7 @@ Found estimate(const JobShape& shape, const Pins& pins, const Arenas& arenas,
     Shrinker{ratio, shape.has_device ? smallest_host / 2 : working_bytes}.apply(room.host_bytes,
                                                                                 windows.host_bytes);
     room.host_bytes = std::max(room.host_bytes, std::min(arenas.host_bytes, smallest_host));
-    return placer.cost(room, windows, small_machine);
+    return step_cost(placer, room, windows, small_machine);
   };
   const SearchSpace space(paper.job(), pins, planner.batching_by_size(arenas));
   Found found =

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "tiercel/passes/paper_job.h"
+#include "tiercel/plan/search/planner.h"
 
 namespace tiercel {
 

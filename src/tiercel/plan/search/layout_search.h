@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "tiercel/passes/paper_job.h"
+#include "tiercel/plan/search/planner.h"
 
 namespace tiercel {
 

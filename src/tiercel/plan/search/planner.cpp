@@ -180,7 +180,7 @@ Found Planner::search_settings(const SearchSpace& space, const Arenas& arenas,
             .setting);
   }
   const auto cost = [&](const RecipePlacer& placer, const Setting& setting) {
-    return placer.cost(arenas, SearchSpace::windows(setting, arenas), machine);
+    return step_cost(placer, arenas, SearchSpace::windows(setting, arenas), machine);
   };
   return search({space, std::bind_front(&Planner::programs, this), cost, machine, ranks_}, start,
                 effort);

@@ -1,24 +1,12 @@
 #pragma once
 
-#include <functional>
 #include <optional>
 #include <vector>
 
-#include "tiercel/passes/transfer_programs.h"
+#include "tiercel/passes/run_ports.h"
 #include "tiercel/plan/search/search.h"
 
 namespace tiercel {
-
-/// How the programs of a run reach the world outside. It must outlive their schedules.
-struct RunPorts {
-  ShardPort read_shard;
-  MomentPort read_moments;
-  StepPorts step;
-  ShardPort write_shard;
-  /// Each writes a repeating program, whose schedule has the same place in
-  /// RunSchedules::interludes. They are set before the planner is made.
-  std::vector<std::function<Program(const TrainingJob&, const Recipe&)>> interludes;
-};
 
 struct Plan {
   Recipe recipe;

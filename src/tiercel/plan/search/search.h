@@ -4,6 +4,7 @@
 
 #include "tiercel/comm/communicator.h"
 #include "tiercel/plan/search/search_space.h"
+#include "tiercel/plan/search/step_cost.h"
 
 namespace tiercel {
 

@@ -1,6 +1,7 @@
 #include "tiercel/plan/search/search_space.h"
 
 #include <algorithm>
+#include "tiercel/plan/search/step_cost.h"
 
 namespace tiercel {
 

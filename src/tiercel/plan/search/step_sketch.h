@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "tiercel/passes/paper_job.h"
+#include "tiercel/plan/search/planner.h"
 
 namespace tiercel {
 

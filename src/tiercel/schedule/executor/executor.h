@@ -5,9 +5,10 @@
 #include <vector>
 
 #include "tiercel/core/pages.h"
+#include "tiercel/schedule/executor/hardware.h"
 #include "tiercel/schedule/executor/state_sink.h"
 #include "tiercel/schedule/executor/stream_feeder.h"
-#include "tiercel/schedule/recipe_placer.h"
+#include "tiercel/schedule/schedule.h"
 
 namespace tiercel {
 

@@ -3,9 +3,9 @@
 #include <atomic>
 #include <exception>
 #include <mutex>
+#include <utility>
 #include <vector>
-
-#include "tiercel/optim/sharded_state.h"
+#include "tiercel/program/program.h"
 
 namespace tiercel {
 
@@ -17,7 +17,8 @@ namespace tiercel {
 /// are those of every later one. Any thread may call this class.
 class StepCutter {
  public:
-  explicit StepCutter(const ShardedState& state, ParameterId parameters);
+  /// `is_trained` tells, by chunk, which belong to the trained state.
+  explicit StepCutter(std::vector<bool> is_trained) : is_trained_(std::move(is_trained)) {}
 
   /// Keeps the first `cause`, if there is one.
   void cut(const std::exception_ptr& cause = nullptr);

@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "tiercel/core/pages.h"
+#include "tiercel/schedule/executor/hardware.h"
 #include "tiercel/schedule/executor/run_state.h"
 
 namespace tiercel {

@@ -1,0 +1,75 @@
+#include "tiercel/engine/training_memory.h"
+
+#include <algorithm>
+#include <iterator>
+#include <utility>
+#include <vector>
+
+#include "tiercel/backend/cpu/cpu_backend.h"
+#include "tiercel/checkpoint/state_writer.h"
+#include "tiercel/engine/run/rank_trainer.h"
+#include "tiercel/job/run_defaults.h"
+#include "tiercel/plan/budgeted_plan.h"
+#include "tiercel/plan/planner_inputs.h"
+#include "tiercel/plan/search/layout_search.h"
+
+namespace tiercel {
+namespace {
+
+/// More ranks have too many grids to try, and take the usual one.
+constexpr int kMostRanksOfAnyGrid = 16;
+
+/// Held-out data with more rows than any pass takes.
+class EndlessRows final : public Batches {
+ public:
+  int64_t steps() const override { return int64_t{1} << 40; }
+  TokenCounts count(int64_t /*step*/) const override { return {}; }
+  void fill(int64_t /*step*/, Range /*rows*/, const RowBuffers& /*buffers*/) const override {}
+  uint64_t fingerprint() const override { return 0; }
+};
+
+}  // namespace
+
+LeastMemory least_for_training(const TrainOptions& given, const JobOutline& outline) {
+  TrainOptions options = with_outlined_rows(given, outline);
+  if (options.tokens.empty() && !options.batch_size) {
+    const int64_t length = options.seq_len.value();
+    options.batch_size = default_batch_rows(
+        {.examples = outline.examples, .tokens = outline.examples * length}, length);
+  }
+  Settings settings = resolve_settings(options, outline.ranks);
+  std::optional<int64_t> steps = options.steps;
+  if (!options.tokens.empty()) steps = size_up_data(options, settings);
+  std::vector<GridShape> grids{settings.grid};
+  if (!options.grid && outline.ranks > 1 && outline.ranks <= kMostRanksOfAnyGrid) {
+    std::ranges::copy(possible_grids(shape_of(settings, false)), std::back_inserter(grids));
+  }
+  const auto cpu = make_cpu_backend({1});
+  const auto store = open_chunk_store({});
+  const auto alone = make_single_process();
+  const EndlessRows held_out;
+  // Until the data is tokenized, any of it may turn out to be held out.
+  const bool evaluates =
+      options.tokens.empty() || !options.eval_tokens.empty() || settings.batches.holdout > 0;
+  LeastMemory least;
+  for (const GridShape& grid : grids) {
+    settings.grid = grid;
+    const RankTrainer trainer(settings, {*cpu, nullptr, *store, *alone}, pins_of(options),
+                              evaluates ? &held_out : nullptr);
+    require_room_to_plan(*alone, options.memory_bytes, trainer.planner().bookkeeping_bytes());
+    MemoryDemand demand = demand_of_training(options, trainer.planner(),
+                                             checkpoint_overhead_bytes(trainer.state()), steps);
+    // Only the first rank saves the model.
+    const int64_t once = model_in_ram(options, settings.model).bytes;
+    const int64_t written = (demand.files.written_bytes - once) * outline.host_ranks;
+    demand.files.bytes -= once;
+    demand.files.written_bytes = 0;
+    LeastMemory own = least_for(options, outline, demand, options.out / "scratch");
+    own.bytes += once;
+    own.written_bytes = written;
+    if (own.bytes > least.bytes) least = std::move(own);
+  }
+  return least;
+}
+
+}  // namespace tiercel
