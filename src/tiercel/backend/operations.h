@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <span>
 
@@ -7,6 +8,7 @@
 
 // The operands of each Backend operation. "Real" means f32 or bf16. Unless a comment says
 // otherwise, any tensor may be a strided view with any alignment, and has at least one value.
+// `tensors()` lists those of a struct, for code that moves any operation's operands elsewhere.
 
 namespace tiercel {
 
@@ -21,6 +23,8 @@ struct Matmul {
   /// Optional, in the dtype of `c`, and may be `c` itself. One in bf16 goes with no `bias`.
   Tensor addend;
   float scale = 1;
+
+  auto tensors() { return std::array{&a, &b, &c, &bias, &addend}; }
 };
 
 /// One tile of an embedding table. Ids outside the tile are passed over.
@@ -29,6 +33,8 @@ struct Lookup {
   int64_t first_row = 0;
   Tensor ids;     ///< i32, one row with an id for each token.
   Tensor hidden;  ///< f32, a row for each token.
+
+  auto tensors() { return std::array{&table, &ids, &hidden}; }
 };
 
 enum class NormKind : uint8_t { layer, rms };
@@ -45,6 +51,8 @@ struct Norm {
   /// Optional f32 with two columns, for a single group that is split over ranks: what the
   /// matching `*_sums` operation wrote, added up over those ranks.
   Tensor sums;
+
+  auto tensors() { return std::array{&x, &weight, &stats, &sums}; }
 };
 
 struct NormGradients {
@@ -53,6 +61,8 @@ struct NormGradients {
   Tensor addend;   ///< Optional f32 that is added to `dx`; may be `dx` itself.
   Tensor dweight;  ///< Optional f32 row, added to.
   Tensor dbias;    ///< Optional f32 row, added to.
+
+  auto tensors() { return std::array{&dy, &dx, &addend, &dweight, &dbias}; }
 };
 
 /// Turns the pair (i, i + head_dim / 2) of each head in place.
@@ -61,6 +71,8 @@ struct Rotation {
   Tensor table;          ///< f32, a row a position: head_dim / 2 cosines, then as many sines.
   Tensor positions;      ///< i32, one row with a position for each token.
   bool inverse = false;  ///< Negates the sines, which is the backward pass.
+
+  auto tensors() { return std::array{&x, &table, &positions}; }
 };
 
 /// Causal attention over packed documents. Token t is `positions[t]` tokens into its document, so
@@ -85,6 +97,8 @@ struct Attention {
   bool whole_rows = false;
   /// For the CPU alone: if there are any, rows end at these tokens instead, and may be shorter.
   std::span<const int64_t> row_ends;
+
+  auto tensors() { return std::array{&q, &k, &v, &out, &log_sums, &positions}; }
 };
 
 /// All in the dtype of `Attention::q`. The last three are overwritten.
@@ -93,6 +107,8 @@ struct AttentionGradients {
   Tensor dq;
   Tensor dk;
   Tensor dv;
+
+  auto tensors() { return std::array{&dout, &dq, &dk, &dv}; }
 };
 
 enum class ActivationKind : uint8_t { gelu_tanh, gelu_erf, silu, relu };
@@ -102,6 +118,8 @@ struct Activation {
   ActivationKind kind = ActivationKind::silu;
   Tensor x;
   Tensor multiplier;  ///< Optional.
+
+  auto tensors() { return std::array{&x, &multiplier}; }
 };
 
 /// The columns of a loss's running state, which has an f32 row for each token.
@@ -119,6 +137,8 @@ struct LossTile {
   Tensor maxima;        ///< f32, one row: the tile's largest logit for each token.
   Tensor targets;       ///< i32, one row: each token's target id, negative for none.
   int64_t first_id = 0;
+
+  auto tensors() { return std::array{&exponentials, &maxima, &targets}; }
 };
 
 enum class MomentFormat : uint8_t { fp32, bf16, int8 };
@@ -146,6 +166,10 @@ struct AdamWUpdate {
   /// Small moments are rounded at random, keyed on `seed`, `step` and `first_index` + position.
   uint64_t seed = 0;
   int64_t first_index = 0;
+
+  auto tensors() {
+    return std::array{&weights, &remainder, &gradient, &first_moment, &second_moment, &scales};
+  }
 };
 
 }  // namespace tiercel

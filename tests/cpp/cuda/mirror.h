@@ -11,6 +11,6 @@ void finish(Device& device, Stream stream);
 
 /// A device's back end, for tensors in host memory. Each operation copies its operands to the
 /// device and back, with their alignment, their overlaps and whatever lies between their rows.
-std::unique_ptr<Backend> mirror(std::shared_ptr<Device> device);
+std::unique_ptr<Backend> mirror(const std::shared_ptr<Device>& device);
 
 }  // namespace tiercel::testing

@@ -24,7 +24,7 @@ class EmulatedBackend final : public cuda::KernelBackend {
  public:
   EmulatedBackend() : KernelBackend(nullptr, allocate_poisoned) {}
 
-  void matmul(const Matmul& operands) override {
+  void multiply(const Matmul& operands) override {
     // cuBLASLt alone ever meets an addend in bf16.
     if (operands.addend && operands.addend.dtype == DType::bf16) return cpu_->matmul(operands);
     std::vector<float> values(operands.c.size());

@@ -2,10 +2,13 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cmath>
+#include <set>
 #include <string>
 #include <vector>
 
+#include "support/forwarding_backend.h"
 #include "support/simulated_device.h"
 #include "support/thread_job.h"
 #include "tiercel/backend/cpu/cpu_backend.h"
@@ -15,51 +18,39 @@
 namespace tiercel::testing {
 namespace {
 
-// Each operation, its parameters, and a tensor that it writes.
-#define TIERCEL_OPERATIONS(X)                                                              \
-  X(zero, (Tensor t), (t), t)                                                              \
-  X(copy, (Tensor s, Tensor t), (s, t), t)                                                 \
-  X(add, (Tensor s, Tensor t), (s, t), t)                                                  \
-  X(add_column_sums, (Tensor s, Tensor t), (s, t), t)                                      \
-  X(add_squares, (Tensor s, Tensor t), (s, t), t)                                          \
-  X(matmul, (const Matmul& m), (m), m.c)                                                   \
-  X(lookup, (const Lookup& l), (l), l.hidden)                                              \
-  X(lookup_backward, (const Lookup& l), (l), l.table)                                      \
-  X(norm_sums, (const Norm& n), (n), n.sums)                                               \
-  X(norm, (const Norm& n, Tensor b, Tensor y), (n, b, y), y)                               \
-  X(norm_backward_sums, (const Norm& n, Tensor dy), (n, dy), n.sums)                       \
-  X(norm_backward, (const Norm& n, const NormGradients& g), (n, g), g.dweight)             \
-  X(rotate, (const Rotation& r), (r), r.x)                                                 \
-  X(attention, (const Attention& a), (a), a.out)                                           \
-  X(attention_backward, (const Attention& a, const AttentionGradients& g), (a, g), g.dk)   \
-  X(activate, (const Activation& a, Tensor y), (a, y), y)                                  \
-  X(activate_backward, (const Activation& a, Tensor dy), (a, dy), a.x)                     \
-  X(loss_tile, (const LossTile& t, Tensor l, Tensor s, bool f), (t, l, s, f), s)           \
-  X(loss_merge, (Tensor p, Tensor s), (p, s), s)                                           \
-  X(loss_total, (Tensor s, Tensor i, Tensor t), (s, i, t), t)                              \
-  X(loss_tile_backward, (const LossTile& t, Tensor s, float f), (t, s, f), t.exponentials) \
-  X(split_master, (Tensor m, Tensor w, Tensor r), (m, w, r), w)                            \
-  X(join_master, (Tensor w, Tensor r, Tensor m), (w, r, m), m)                             \
-  X(adamw, (const AdamWUpdate& u), (u), u.weights)
+/// `index` counts the outputs of one call.
+using Spoil = std::function<void(std::string_view operation, Tensor output, size_t index)>;
 
-using Spoil = std::function<void(std::string_view operation, Tensor output)>;
-
-class SpoiledBackend final : public Backend {
- public:
-  explicit SpoiledBackend(Spoil spoil) : spoil_(std::move(spoil)) {}
-
-  int64_t workspace_bytes(const Workload& /*workload*/) const override { return 0; }
-  void reserve(const Workload& workload) override { cpu_->reserve(workload); }
-
-#define TIERCEL_SPOILED(name, parameters, arguments, output) \
-  void name parameters override {                            \
-    cpu_->name arguments;                                    \
-    spoil_(#name, output);                                   \
+std::string bytes_of(Tensor tensor) {
+  std::string bytes;
+  for (int64_t row = 0; row < tensor.rows; ++row) {
+    bytes.append(static_cast<const char*>(tensor.slice_rows({row, row + 1}).data),
+                 tensor.cols * size_of(tensor.dtype));
   }
-  TIERCEL_OPERATIONS(TIERCEL_SPOILED)
+  return bytes;
+}
+
+/// After each operation, hands `spoil` every tensor of floating-point values that it has changed.
+class SpoiledBackend final : public ForwardingBackend {
+ public:
+  explicit SpoiledBackend(Spoil spoil)
+      : ForwardingBackend(make_cpu_backend({.threads = 2})), spoil_(std::move(spoil)) {}
 
  private:
-  std::unique_ptr<Backend> cpu_ = make_cpu_backend({.threads = 2});
+  void forward(const BackendCall& call) override {
+    std::vector<std::string> before;
+    for (const Tensor* tensor : call.tensors) before.push_back(bytes_of(*tensor));
+    call.run();
+    std::set<void*> spoiled;  // An operation may be given one tensor twice.
+    for (size_t i = 0; i < before.size(); ++i) {
+      const Tensor tensor = *call.tensors[i];
+      const DType dtype = tensor.dtype;
+      if (dtype != DType::f32 && dtype != DType::bf16 && dtype != DType::f64) continue;
+      if (bytes_of(tensor) == before[i] || !spoiled.insert(tensor.data).second) continue;
+      spoil_(call.operation, tensor, spoiled.size() - 1);
+    }
+  }
+
   Spoil spoil_;
 };
 
@@ -102,20 +93,33 @@ void nudge(Tensor tensor, float part) {
 }
 
 TEST(OperationCheck, PassesOnADeviceThatIsRight) {
-  EXPECT_EQ(error_with([](std::string_view, Tensor) {}), "");
+  EXPECT_EQ(error_with([](std::string_view, Tensor, size_t) {}), "");
 }
 
+// It fails for a new operation until the check has a case for it.
 TEST(OperationCheck, NamesEachOperationThatIsSlightlyWrongInOneRun) {
-  const std::string error =
-      error_with([](std::string_view /*operation*/, Tensor output) { nudge(output, 0.01F); });
-#define TIERCEL_NAME(name, ...) #name,
-  for (const std::string name : {TIERCEL_OPERATIONS(TIERCEL_NAME)}) {
-    EXPECT_GT(count_of("\n  " + name + " ", error), 0) << name << ": " << error;
+  const std::set<std::string_view> all{
+#define TIERCEL_OPERATION(name, parameters, arguments) #name,
+#include "tiercel/backend/operation_list.h"
+  };
+  // The first run spoils each operation's first output, the second its second, and so on.
+  for (size_t chosen = 0, last = 0; chosen <= last; ++chosen) {
+    std::set<std::string_view> spoiled;
+    const std::string error =
+        error_with([&](std::string_view operation, Tensor output, size_t index) {
+          last = std::max(last, index);
+          if (index != chosen) return;
+          nudge(output, 0.01F);
+          spoiled.insert(operation);
+        });
+    for (const std::string_view name : chosen == 0 ? all : spoiled) {
+      EXPECT_GT(count_of(fmt::format("\n  {} ", name), error), 0) << name << ", output " << chosen;
+    }
   }
 }
 
 TEST(OperationCheck, ReachesTheShapesOfFusedAttention) {
-  const std::string error = error_with([](std::string_view operation, Tensor output) {
+  const std::string error = error_with([](std::string_view operation, Tensor output, size_t) {
     const bool round = output.dtype == DType::bf16 && output.cols == 512 && output.contiguous();
     if (operation == "attention" && round) nudge(output, 0.1F);
   });
@@ -125,7 +129,7 @@ TEST(OperationCheck, ReachesTheShapesOfFusedAttention) {
 
 TEST(OperationCheck, SeesANaNAndAWritePastARow) {
   for (const int64_t past : {0, 1}) {
-    const std::string error = error_with([&](std::string_view operation, Tensor output) {
+    const std::string error = error_with([&](std::string_view operation, Tensor output, size_t) {
       if (operation != "rotate" || output.dtype != DType::f32 || output.contiguous()) return;
       output.row<float>(0)[output.cols - 1 + past] = past ? 0 : NAN;
     });
@@ -150,7 +154,7 @@ TEST(OperationCheck, ListsEachWrongTensorOfAnOperation) {
 }
 
 TEST(DeviceCheck, ListsEveryMismatchOfOperationsAndTrainingAndNothingElse) {
-  const auto device = spoiled_device([](std::string_view operation, Tensor output) {
+  const auto device = spoiled_device([](std::string_view operation, Tensor output, size_t) {
     if (operation == "join_master" && output.cols == 16 * 301) nudge(output, 0.01F);
     if (operation == "loss_total") nudge(output, 0.1F);
   });
@@ -177,7 +181,7 @@ TEST(DeviceCheck, GoesOnAfterAnErrorThatTheDeviceSurvives) {
 }
 
 TEST(DeviceCheck, KeepsItsFindingsWhenTheDeviceStops) {
-  const auto device = spoiled_device([](std::string_view operation, Tensor output) {
+  const auto device = spoiled_device([](std::string_view operation, Tensor output, size_t) {
     if (operation == "add") nudge(output, 0.01F);
     if (operation == "lookup") throw RunError("an illegal address");
   });

@@ -8,7 +8,7 @@
 #include <map>
 #include <vector>
 
-#include "support/queued_backend.h"
+#include "support/forwarding_backend.h"
 #include "support/work_queue.h"
 #include "tiercel/backend/cpu/cpu_backend.h"
 #include "tiercel/core/await.h"
@@ -35,11 +35,7 @@ class SimulatedDevice final : public Device {
  public:
   explicit SimulatedDevice(const SimulatedDeviceOptions& options)
       : capacity_bytes_(options.memory_bytes),
-        inner_(options.backend ? options.backend : make_cpu_backend({})),
-        backend_(
-            *inner_,
-            [this](std::function<void()> task) { enqueue(Stream::compute, std::move(task)); },
-            [this](Tensor& tensor) { translate(tensor); }) {
+        backend_(*this, options.backend ? options.backend : make_cpu_backend({})) {
     for (size_t stream = 0; stream < kStreamCount; ++stream) {
       streams_.push_back(std::make_unique<WorkQueue>(mix_bits(options.seed, stream)));
     }
@@ -98,6 +94,26 @@ class SimulatedDevice final : public Device {
   }
 
  private:
+  /// Puts each call in the queue of the compute stream, with the addresses where the bytes lie.
+  class QueuedBackend final : public ForwardingBackend {
+   public:
+    QueuedBackend(SimulatedDevice& device, std::shared_ptr<Backend> inner)
+        : ForwardingBackend(std::move(inner)), device_(device) {}
+
+    int64_t workspace_bytes(const Workload& /*workload*/) const override { return 0; }
+    void reserve(const Workload& workload) override {
+      device_.enqueue(Stream::compute, [this, workload] { ForwardingBackend::reserve(workload); });
+    }
+
+   private:
+    void forward(const BackendCall& call) override {
+      for (Tensor* tensor : call.tensors) device_.translate(*tensor);
+      device_.enqueue(Stream::compute, call.run);
+    }
+
+    SimulatedDevice& device_;
+  };
+
   WorkQueue& queue(Stream stream) { return *streams_[static_cast<size_t>(stream)]; }
 
   std::shared_future<void> mark(Stream stream) {
@@ -150,7 +166,6 @@ class SimulatedDevice final : public Device {
   }
 
   int64_t capacity_bytes_;
-  std::shared_ptr<Backend> inner_;
   QueuedBackend backend_;
   Communicator* job_ = nullptr;
   std::vector<std::weak_ptr<Allocation>> allocations_;

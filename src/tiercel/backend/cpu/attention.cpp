@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "tiercel/backend/cpu/attention_tiles.h"
+#include "tiercel/backend/cpu/cpu_operations.h"
 
 namespace tiercel::cpu {
 namespace {
@@ -118,9 +119,9 @@ int64_t attention_scratch_words(int64_t head_dim) {
   return counter.taken_words();
 }
 
-void attention(Workers& workers, Arithmetic arithmetic, const Attention& operands) {
+void attention(Workers& workers, const Attention& operands) {
   workers.reserve(attention_scratch_words(operands.head_dim));
-  const AttentionTiles tiles(operands, arithmetic);
+  const AttentionTiles tiles(operands, workers.arithmetic_for(operands.q.dtype));
   const int64_t sequences = tiles.rows() * tiles.heads();
   const int64_t chunks = tiles.chunks_in_row();
   workers.for_tasks(chunks * sequences, [&](int64_t task, float* scratch) {

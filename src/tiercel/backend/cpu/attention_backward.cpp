@@ -3,6 +3,7 @@
 
 #include "tiercel/backend/cpu/attention.h"
 #include "tiercel/backend/cpu/attention_tiles.h"
+#include "tiercel/backend/cpu/cpu_operations.h"
 
 // No two threads add to the same sums. In one pass, a task makes all three gradients for a row and
 // a key head, with five products a tile. Where such tasks would leave threads idle, several share
@@ -269,12 +270,12 @@ int64_t attention_backward_scratch_words(int64_t head_dim, int64_t row_length) {
   return counter.taken_words();
 }
 
-void attention_backward(Workers& workers, Arithmetic arithmetic, const Attention& operands,
+void attention_backward(Workers& workers, const Attention& operands,
                         const AttentionGradients& gradients) {
   const int64_t head_dim = operands.head_dim;
   const int64_t row_length = operands.row_length;
   workers.reserve(attention_backward_scratch_words(head_dim, row_length));
-  const AttentionTiles tiles(operands, arithmetic);
+  const AttentionTiles tiles(operands, workers.arithmetic_for(operands.q.dtype));
   const bool holds_row = held_key_tiles(head_dim, row_length) * kTile >= row_length;
   const int64_t chunks = tiles.chunks_in_row();
   const Split split = split_of(tiles.rows() * tiles.key_heads(), workers.threads(),

@@ -4,6 +4,8 @@
 #include <array>
 
 #include "tiercel/backend/cpu/kernels.h"
+#include "tiercel/backend/cpu/workers.h"
+#include "tiercel/backend/operations.h"
 
 // What both passes of attention share. A thread holds a chunk of queries, and takes the keys past
 // it a tile at a time, so each tile of keys is packed once for several tiles of queries.

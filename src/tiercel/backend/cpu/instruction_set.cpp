@@ -99,8 +99,7 @@ const Kernels& kernels() {
   static const Kernels installed = [] {
     instruction_set();
     Kernels table{};
-    for (const auto install : {install_activation, install_adamw, install_elements, install_loss,
-                               install_norm, install_pack, install_product, install_softmax}) {
+    for (const auto install : {install_elements, install_pack, install_product, install_softmax}) {
       install(table);
     }
     return table;

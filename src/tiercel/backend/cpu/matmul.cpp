@@ -2,8 +2,10 @@
 
 #include <algorithm>
 
+#include "tiercel/backend/cpu/cpu_operations.h"
 #include "tiercel/backend/cpu/kernels.h"
 #include "tiercel/backend/cpu/matmul_plan.h"
+#include "tiercel/core/error.h"
 
 namespace tiercel::cpu {
 namespace {
@@ -149,14 +151,25 @@ class MatmulStep {
   int64_t words_;
 };
 
+void check_shapes(const Matmul& operands) {
+  const auto& [a, b, c, transpose_a, transpose_b, bias, addend, scale] = operands;
+  TIERCEL_ASSERT(a.dtype == b.dtype);
+  TIERCEL_ASSERT((transpose_a ? a.cols : a.rows) == c.rows);
+  TIERCEL_ASSERT((transpose_b ? b.rows : b.cols) == c.cols);
+  TIERCEL_ASSERT((transpose_a ? a.rows : a.cols) == (transpose_b ? b.cols : b.rows));
+}
+
 }  // namespace
 
 int64_t matmul_scratch_words(Arithmetic arithmetic) {
   return MatmulBuffers{Carver(), blocking_of(arithmetic)}.carver.taken_words();
 }
 
-void matmul(Workers& workers, Arithmetic arithmetic, const Matmul& operands) {
+/// Of any size, an empty one too, in a fixed amount of memory.
+void matmul(Workers& workers, const Matmul& operands) {
+  check_shapes(operands);
   if (operands.c.size() == 0) return;
+  const Arithmetic arithmetic = workers.arithmetic_for(operands.a.dtype);
   workers.reserve(matmul_scratch_words(arithmetic));
   const MatmulPlan plan(operands, arithmetic, workers.threads());
   workers.for_tasks(plan.tasks(), [&](int64_t task, float* scratch) {

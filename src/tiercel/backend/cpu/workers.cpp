@@ -68,7 +68,8 @@ void run_team(int threads, Callback<int, int> body) {
 
 }  // namespace
 
-Workers::Workers(int threads) : threads_(threads), queues_(std::max(threads, 1)) {
+Workers::Workers(int threads, Arithmetic bf16_arithmetic)
+    : threads_(threads), bf16_arithmetic_(bf16_arithmetic), queues_(std::max(threads, 1)) {
   TIERCEL_ASSERT(threads >= 1);
   use_own_cpus();
 }

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "tiercel/backend/cpu/blocks.h"
 #include "tiercel/core/pages.h"
 #include "tiercel/core/range.h"
 
@@ -52,9 +53,13 @@ class Carver {
 /// flushed to zero.
 class Workers {
  public:
-  explicit Workers(int threads);
+  explicit Workers(int threads, Arithmetic bf16_arithmetic = Arithmetic::fp32);
 
   int threads() const { return threads_; }
+  /// How they multiply operands of this dtype.
+  Arithmetic arithmetic_for(DType dtype) const {
+    return dtype == DType::bf16 ? bf16_arithmetic_ : Arithmetic::fp32;
+  }
 
   /// Makes each thread's scratch at least this many 32-bit words, forgetting what it held.
   void reserve(int64_t words);
@@ -75,6 +80,7 @@ class Workers {
   };
 
   int threads_;
+  Arithmetic bf16_arithmetic_;
   mutable std::vector<Queue> queues_;
   int64_t scratch_words_ = 0;
   Pages scratch_;

@@ -54,7 +54,7 @@ std::string CudaBackend::describe_attention(const Workload& workload) const {
                                                    : "TIERCEL_CUDNN=0 is set");
 }
 
-void CudaBackend::matmul(const Matmul& operands) {
+void CudaBackend::multiply(const Matmul& operands) {
   std::byte* memory = scratch(Multiplier::kScratchBytes);
   if ((!operands.bias || can_fuse_bias(operands)) && multiplier_.try_run(operands, memory)) return;
   for (const MatmulStep& step :

@@ -25,11 +25,11 @@ class CudaBackend final : public KernelBackend {
   MatmulChoices* matmul_choices() override { return &multiplier_.run_choices(); }
   std::string describe_attention(const Workload& workload) const override;
 
-  void matmul(const Matmul& operands) override;
   void attention(const Attention& operands) override;
   void attention_backward(const Attention& operands, const AttentionGradients& gradients) override;
 
  private:
+  void multiply(const Matmul& operands) override;
   bool try_fused(const Attention& operands, const AttentionGradients& gradients);
   int64_t attention_bytes(const Workload& workload) const;
   int64_t scratch_bytes(const Workload& workload) const;

@@ -95,9 +95,12 @@ void for_rows(Workers& workers, const Activation& operands, Tensor other) {
   });
 }
 
-void install(Kernels& table) {
-  table.activate = for_rows<activate_row>;
-  table.activate_backward = for_rows<activate_row_backward>;
+void activate(Workers& workers, const Activation& operands, Tensor y) {
+  for_rows<activate_row>(workers, operands, y);
+}
+
+void activate_backward(Workers& workers, const Activation& operands, Tensor dy) {
+  for_rows<activate_row_backward>(workers, operands, dy);
 }
 
 }  // namespace
@@ -105,5 +108,6 @@ void install(Kernels& table) {
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-TIERCEL_EXPORT_KERNELS(install_activation)
+TIERCEL_EXPORT_OPERATION(activate, (const Activation& operands, Tensor y), (operands, y))
+TIERCEL_EXPORT_OPERATION(activate_backward, (const Activation& operands, Tensor dy), (operands, dy))
 #endif

@@ -212,16 +212,14 @@ void adamw(Workers& workers, const AdamWUpdate& update) {
   });
 }
 
-void install(Kernels& table) {
-  table.split_master = split_master;
-  table.join_master = join_master;
-  table.adamw = adamw;
-}
-
 }  // namespace
 }  // namespace tiercel::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-TIERCEL_EXPORT_KERNELS(install_adamw)
+TIERCEL_EXPORT_OPERATION(split_master, (Tensor master, Tensor weights, Tensor remainder),
+                         (master, weights, remainder))
+TIERCEL_EXPORT_OPERATION(join_master, (Tensor weights, Tensor remainder, Tensor master),
+                         (weights, remainder, master))
+TIERCEL_EXPORT_OPERATION(adamw, (const AdamWUpdate& operands), (operands))
 #endif

@@ -153,21 +153,19 @@ void rotate(Workers& workers, const Rotation& operands) {
   });
 }
 
-void install(Kernels& table) {
-  table.copy = copy;
-  table.add = add;
-  table.add_column_sums = add_column_sums;
-  table.add_squares = add_squares;
-  table.lookup = lookup;
-  table.lookup_backward = lookup_backward;
-  table.rotate = rotate;
-  table.write_sum = write_sum;
-}
+void install(Kernels& table) { table.write_sum = write_sum; }
 
 }  // namespace
 }  // namespace tiercel::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
+TIERCEL_EXPORT_OPERATION(copy, (Tensor source, Tensor target), (source, target))
+TIERCEL_EXPORT_OPERATION(add, (Tensor source, Tensor target), (source, target))
+TIERCEL_EXPORT_OPERATION(add_column_sums, (Tensor source, Tensor sums), (source, sums))
+TIERCEL_EXPORT_OPERATION(add_squares, (Tensor source, Tensor total), (source, total))
+TIERCEL_EXPORT_OPERATION(lookup, (const Lookup& operands), (operands))
+TIERCEL_EXPORT_OPERATION(lookup_backward, (const Lookup& operands), (operands))
+TIERCEL_EXPORT_OPERATION(rotate, (const Rotation& operands), (operands))
 TIERCEL_EXPORT_KERNELS(install_elements)
 #endif

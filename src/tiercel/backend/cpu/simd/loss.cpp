@@ -80,7 +80,7 @@ void loss_tile(Workers& workers, const LossTile& tile, Tensor logits, Tensor sta
   });
 }
 
-void loss_merge(Tensor parts, Tensor state) {
+void loss_merge(Workers& /*workers*/, Tensor parts, Tensor state) {
   for (int64_t rank = 0; rank < parts.rows; ++rank) {
     for (int64_t token = 0; token < state.rows; ++token) {
       fold(parts.row<float>(rank) + token * kLossColumns, state.row<float>(token), rank == 0);
@@ -88,7 +88,7 @@ void loss_merge(Tensor parts, Tensor state) {
   }
 }
 
-void loss_total(Tensor state, Tensor targets, Tensor total) {
+void loss_total(Workers& /*workers*/, Tensor state, Tensor targets, Tensor total) {
   for (int64_t token = 0; token < state.rows; ++token) {
     if (targets.row<int32_t>(0)[token] < 0) continue;
     const float* row = state.row<float>(token);
@@ -123,17 +123,16 @@ void loss_tile_backward(Workers& workers, const LossTile& tile, Tensor state, fl
   });
 }
 
-void install(Kernels& table) {
-  table.loss_tile = loss_tile;
-  table.loss_merge = loss_merge;
-  table.loss_total = loss_total;
-  table.loss_tile_backward = loss_tile_backward;
-}
-
 }  // namespace
 }  // namespace tiercel::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-TIERCEL_EXPORT_KERNELS(install_loss)
+TIERCEL_EXPORT_OPERATION(loss_tile, (const LossTile& tile, Tensor logits, Tensor state, bool first),
+                         (tile, logits, state, first))
+TIERCEL_EXPORT_OPERATION(loss_merge, (Tensor parts, Tensor state), (parts, state))
+TIERCEL_EXPORT_OPERATION(loss_total, (Tensor state, Tensor targets, Tensor total),
+                         (state, targets, total))
+TIERCEL_EXPORT_OPERATION(loss_tile_backward, (const LossTile& tile, Tensor state, float scale),
+                         (tile, state, scale))
 #endif

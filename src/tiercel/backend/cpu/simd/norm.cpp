@@ -158,7 +158,7 @@ void norm_sums(Workers& workers, const Norm& norm) {
                  [&](Group group) { share_sums(norm, group, forward_sums(norm, group, 0)); });
 }
 
-void norm_forward(Workers& workers, const Norm& norm, Tensor bias, Tensor y) {
+void norm(Workers& workers, const Norm& norm, Tensor bias, Tensor y) {
   for_all_groups(workers, norm, [&](Group group) {
     write_stats(norm, group);
     write_output(norm, group, bias, y);
@@ -183,17 +183,14 @@ void norm_backward(Workers& workers, const Norm& norm, const NormGradients& grad
   if (gradients.dbias) add_partial_sums(workers, parts, cols, gradients.dbias);
 }
 
-void install(Kernels& table) {
-  table.norm_sums = norm_sums;
-  table.norm = norm_forward;
-  table.norm_backward_sums = norm_backward_sums;
-  table.norm_backward = norm_backward;
-}
-
 }  // namespace
 }  // namespace tiercel::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-TIERCEL_EXPORT_KERNELS(install_norm)
+TIERCEL_EXPORT_OPERATION(norm_sums, (const Norm& norm), (norm))
+TIERCEL_EXPORT_OPERATION(norm, (const Norm& norm, Tensor bias, Tensor y), (norm, bias, y))
+TIERCEL_EXPORT_OPERATION(norm_backward_sums, (const Norm& norm, Tensor dy), (norm, dy))
+TIERCEL_EXPORT_OPERATION(norm_backward, (const Norm& norm, const NormGradients& gradients),
+                         (norm, gradients))
 #endif

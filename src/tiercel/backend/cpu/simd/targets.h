@@ -11,5 +11,15 @@
   void name(Kernels& table) { HWY_DYNAMIC_DISPATCH(install)(table); } \
   }
 
+/// Defines an operation of cpu_operations.h, which calls the function of the same name for the best
+/// target that the CPU has. It takes the operation's line from operation_list.h.
+#define TIERCEL_EXPORT_OPERATION(name, parameters, arguments)       \
+  namespace tiercel::cpu {                                          \
+  HWY_EXPORT(name);                                                 \
+  void name TIERCEL_PREPEND(Workers& workers, parameters) {         \
+    HWY_DYNAMIC_DISPATCH(name) TIERCEL_PREPEND(workers, arguments); \
+  }                                                                 \
+  }
+
 /// Goes after the parameters of a lambda that handles vectors.
 #define TIERCEL_VECTOR_LAMBDA HWY_ATTR __attribute__((always_inline))

@@ -11,6 +11,7 @@
 #include <bit>
 #include <cstring>
 
+#include "tiercel/backend/cpu/cpu_operations.h"
 #include "tiercel/backend/cpu/kernels.h"
 
 HWY_BEFORE_NAMESPACE();

@@ -29,6 +29,8 @@ void KernelBackend::reserve(const Workload& workload) {
   workspace(KernelBackend::workspace_bytes(workload));
 }
 
+void KernelBackend::matmul(const Matmul& operands) { multiply(operands); }
+
 std::byte* KernelBackend::workspace(int64_t bytes) {
   if (bytes > workspace_size_) {
     workspace_size_ = 0;

@@ -1,17 +1,7 @@
 # Our own kernels. nvcc builds them for the CUDA module, and the tests build them for the CPU.
-set(TIERCEL_KERNEL_SOURCES
-    ../fused_attention.cpp
-    activation.cu
-    adamw.cu
-    attention.cu
-    attention_backward.cu
-    attention_tiles.cu
-    elements.cu
-    kernel_backend.cpp
-    lookup.cu
-    loss.cu
-    norm.cu)
-list(TRANSFORM TIERCEL_KERNEL_SOURCES PREPEND ${CMAKE_CURRENT_LIST_DIR}/)
+file(GLOB TIERCEL_KERNEL_SOURCES CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/*.cu
+     ${CMAKE_CURRENT_LIST_DIR}/*.cpp)
+list(PREPEND TIERCEL_KERNEL_SOURCES ${CMAKE_CURRENT_LIST_DIR}/../fused_attention.cpp)
 
 # AdamW needs IEEE arithmetic, so --use_fast_math and -ftz must never join these.
 set(TIERCEL_KERNEL_NVCC_FLAGS --expt-relaxed-constexpr --extended-lambda)
