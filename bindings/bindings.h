@@ -4,11 +4,7 @@
 
 #include <string_view>
 
-namespace tiercel {
-
-struct TrainOptions;
-
-namespace bindings {
+namespace tiercel::bindings {
 
 namespace nb = nanobind;
 
@@ -21,20 +17,12 @@ void bind_machine(nb::module_& module);
 void bind_memory(nb::module_& module);
 void bind_module_grid(nb::module_& module);
 void bind_optimizer(nb::module_& module);
+void bind_options(nb::module_& module);
 void bind_outputs(nb::module_& module);
 void bind_planning(nb::module_& module);
 void bind_s3(nb::module_& module);
 void bind_stored_runs(nb::module_& module);
 void bind_training(nb::module_& module);
-
-/// Reads options by the names of `tiercel.options.Options`. Absent ones keep their defaults.
-TrainOptions read_train_options(const nb::dict& values);
-
-/// Leaves `value` as it is unless `values` has the option.
-template <typename Value>
-void read_option(const nb::dict& values, const char* option, Value& value) {
-  if (values.contains(option)) value = nb::cast<Value>(values[option]);
-}
 
 /// Text that may hold a file's name, which need not be UTF-8.
 inline nb::str to_python(std::string_view text) {
@@ -42,5 +30,4 @@ inline nb::str to_python(std::string_view text) {
       PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace"));
 }
 
-}  // namespace bindings
-}  // namespace tiercel
+}  // namespace tiercel::bindings

@@ -4,6 +4,7 @@
 #include <nanobind/stl/string.h>
 
 #include "bindings.h"
+#include "options.h"
 #include "tiercel/checkpoint/stored_options.h"
 
 namespace tiercel::bindings {
@@ -19,8 +20,9 @@ void bind_stored_runs(nb::module_& module) {
       .def_prop_ro("ranks", [](const StoredRun& run) { return Grid{run.manifest.grid}.ranks(); })
       .def_prop_ro("device", [](const StoredRun& run) { return run.manifest.device; });
 
-  module.def("find_stored_run",
-             [](const nb::dict& values) { return find_stored_run(read_train_options(values)); });
+  module.def("find_stored_run", [](const nb::dict& values) {
+    return find_stored_run(read_options<TrainOptions>(values));
+  });
 }
 
 }  // namespace tiercel::bindings

@@ -3,23 +3,20 @@
 
 #include "bindings.h"
 #include "engine_call.h"
+#include "options.h"
 #include "python_observer.h"
 #include "tiercel/engine/evaluation.h"
 #include "tiercel/engine/generation.h"
-#include "tiercel/job/settings.h"
 
 namespace tiercel::bindings {
 namespace {
 
-GenerationOptions read_generation_options(const nb::dict& values) {
-  GenerationOptions options;
-  read_option(values, "max_tokens", options.max_tokens);
-  read_option(values, "stop_ids", options.stop_ids);
+std::pair<InferenceOptions, GenerationOptions> read_generation(const nb::dict& values) {
+  auto options = read_options<InferenceOptions, GenerationOptions>(values);
   // A limit on what is drawn from asks for drawing.
-  if (values.contains("top_k") || values.contains("top_p")) options.sampling.temperature = 1;
-  read_option(values, "temperature", options.sampling.temperature);
-  read_option(values, "top_k", options.sampling.top_k);
-  read_option(values, "top_p", options.sampling.top_p);
+  if (!values.contains("temperature") && (values.contains("top_k") || values.contains("top_p"))) {
+    options.second.sampling.temperature = kDrawingTemperature;
+  }
   return options;
 }
 
@@ -33,38 +30,35 @@ void bind_inference(nb::module_& module) {
       .def_ro("seconds", &Evaluation::seconds);
 
   module.def("check_evaluation", [](const nb::dict& values, int ranks) {
-    const TrainOptions options = read_train_options(values);
+    const auto [options, data] = read_options<InferenceOptions, RowOptions>(values);
     const EngineCall call;
-    const BatchOptions rows = resolve_scoring_settings(options, ranks).batches;
-    if (options.tokens.empty()) return;
-    open_batches(options.tokens, one_pass(rows, rows.holdout > 0 ? Side::held_out : Side::training),
-                 {});
+    check_evaluation(options, data, ranks);
   });
 
   module.def(
       "evaluate",
       [](const nb::dict& values, nb::handle listener, Communicator* job) {
-        const TrainOptions options = read_train_options(values);
+        const auto [options, data] = read_options<InferenceOptions, RowOptions>(values);
         PythonObserver observer(listener);
         const EngineCall call;
         const auto alone = make_single_process();
-        observer.evaluated(evaluate(options, {job != nullptr ? *job : *alone, observer}));
+        observer.evaluated(evaluate(options, {job != nullptr ? *job : *alone, observer}, data));
       },
       nb::arg("options"), nb::arg("observer"), nb::arg("job") = nb::none());
 
   module.def("check_generation", [](const nb::dict& values, const std::vector<TokenIds>& prompts) {
-    check_generation(read_train_options(values), read_generation_options(values), prompts);
+    const auto [options, generation] = read_generation(values);
+    check_generation(options, generation, prompts);
   });
 
   module.def("least_for_generation", [](const nb::dict& values, const JobOutline& outline) {
-    return least_for_generation(read_train_options(values), read_generation_options(values), 1,
-                                outline.longest_whole);
+    const auto [options, generation] = read_generation(values);
+    return least_for_generation(options, generation, 1, outline.longest_whole);
   });
 
   module.def("generate", [](const nb::dict& values, const std::vector<TokenIds>& prompts,
                             nb::handle listener, nb::handle on_token) {
-    const TrainOptions options = read_train_options(values);
-    GenerationOptions generation = read_generation_options(values);
+    auto [options, generation] = read_generation(values);
     generation.on_token = [on_token](int64_t prompt, int32_t token) {
       const nb::gil_scoped_acquire gil;
       return nb::cast<bool>(on_token(prompt, token));

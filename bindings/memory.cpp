@@ -1,8 +1,10 @@
 #include <nanobind/stl/filesystem.h>
 
 #include "bindings.h"
+#include "options.h"
 #include "tiercel/core/ram_disk.h"
 #include "tiercel/engine/evaluation.h"
+#include "tiercel/engine/merge.h"
 #include "tiercel/engine/training_memory.h"
 #include "tiercel/plan/budget/least_memory.h"
 
@@ -19,13 +21,14 @@ void bind_memory(nb::module_& module) {
   module.def("is_in_ram", is_in_ram);
   module.def("folder_on_disk", folder_on_disk);
   module.def("least_for_training", [](const nb::dict& values, const JobOutline& outline) {
-    return least_for_training(read_train_options(values), outline);
+    return least_for_training(read_options<TrainOptions>(values), outline);
   });
   module.def("least_for_evaluation", [](const nb::dict& values, const JobOutline& outline) {
-    return least_for_evaluation(read_train_options(values), outline);
+    const auto [options, data] = read_options<InferenceOptions, RowOptions>(values);
+    return least_for_evaluation(options, data, outline);
   });
   module.def("least_for_merging", [](const nb::dict& values, const JobOutline& /*outline*/) {
-    return least_for_merging(read_train_options(values));
+    return least_for_merging(read_options<MergeOptions>(values));
   });
 }
 

@@ -39,6 +39,7 @@ NB_MODULE(_engine, module) {
   bind_memory(module);
   bind_module_grid(module);
   bind_optimizer(module);
+  bind_options(module);
   bind_outputs(module);
   bind_planning(module);
   bind_s3(module);

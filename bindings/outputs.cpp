@@ -4,6 +4,7 @@
 #include <nanobind/stl/string_view.h>
 
 #include "bindings.h"
+#include "options.h"
 #include "tiercel/output/cut_off_saves.h"
 #include "tiercel/output/output_files.h"
 
@@ -28,7 +29,7 @@ void bind_outputs(nb::module_& module) {
       .def("require_replaceable", &OutputFiles::require_replaceable, nb::arg("overwrite").none());
 
   module.def("outputs_of_run", [](const nb::dict& values, int ranks) {
-    return outputs_of_run(read_train_options(values), ranks);
+    return outputs_of_run(read_options<TrainOptions>(values), ranks);
   });
 
   module.def("finish_save_in", [](const std::filesystem::path& folder, nb::handle note) {
@@ -36,11 +37,11 @@ void bind_outputs(nb::module_& module) {
     finish_save_in(folder, passing_notes_to(note));
   });
 
-  module.def("finish_saves", [](const nb::dict& values, nb::handle note) {
-    const TrainOptions options = read_train_options(values);
-    const nb::gil_scoped_release without_gil;
-    finish_saves(options, passing_notes_to(note));
-  });
+  module.def("finish_output_save",
+             [](const std::filesystem::path& out, bool overwrites, nb::handle note) {
+               const nb::gil_scoped_release without_gil;
+               finish_saves({}, out, overwrites, passing_notes_to(note));
+             });
 }
 
 }  // namespace tiercel::bindings

@@ -3,6 +3,7 @@
 
 #include "bindings.h"
 #include "engine_call.h"
+#include "options.h"
 #include "tiercel/engine/forecast.h"
 #include "tiercel/plan/forecast/cluster_forecast.h"
 
@@ -67,7 +68,7 @@ void bind_planning(nb::module_& module) {
   module.def(
       "plan",
       [](const nb::dict& values, nb::handle warn, Communicator* job) {
-        const TrainOptions options = read_train_options(values);
+        const auto options = read_options<TrainOptions>(values);
         WarningObserver observer(warn);
         const EngineCall call;
         const auto alone = make_single_process();
@@ -76,7 +77,7 @@ void bind_planning(nb::module_& module) {
       nb::arg("options"), nb::arg("warn"), nb::arg("job") = nb::none());
 
   module.def("plan_for_cluster", [](const nb::dict& values, const nb::dict& described, int ranks) {
-    const TrainOptions options = read_train_options(values);
+    const auto options = read_options<TrainOptions>(values);
     const Cluster cluster = read_cluster(described);
     const EngineCall call;
     return forecast(options, cluster, ranks);

@@ -7,6 +7,7 @@
 
 #include "bindings.h"
 #include "engine_call.h"
+#include "options.h"
 #include "python_observer.h"
 #include "tiercel/engine/export.h"
 #include "tiercel/engine/merge.h"
@@ -92,7 +93,7 @@ void bind_adapters(nb::module_& module) {
       });
 
   module.def("merge", [](const nb::dict& values, nb::handle listener) {
-    const TrainOptions options = read_train_options(values);
+    const auto options = read_options<MergeOptions>(values);
     PythonObserver observer(listener);
     const EngineCall call;
     merge_adapter(options, observer);
@@ -108,7 +109,7 @@ void bind_checkpoints(nb::module_& module) {
       .def_ro("had_finished", &RunEnd::had_finished);
 
   module.def("export_checkpoint", [](const nb::dict& values, nb::handle listener) {
-    const TrainOptions options = read_train_options(values);
+    const auto options = read_options<ExportOptions>(values);
     PythonObserver observer(listener);
     const EngineCall call;
     return export_checkpoint(options, observer);
@@ -124,13 +125,13 @@ void bind_training(nb::module_& module) {
   bind_metrics(module);
 
   module.def("check_training", [](const nb::dict& values, int ranks) {
-    const TrainOptions options = read_train_options(values);
+    const auto options = read_options<TrainOptions>(values);
     const EngineCall call;
     check_training(options, ranks);
   });
 
   module.def("check_training_data", [](const nb::dict& values, int ranks) {
-    const TrainOptions options = read_train_options(values);
+    const auto options = read_options<TrainOptions>(values);
     const EngineCall call;
     check_training_data(options, ranks);
   });
@@ -138,7 +139,7 @@ void bind_training(nb::module_& module) {
   module.def(
       "train",
       [](const nb::dict& values, nb::handle listener, Communicator* job) {
-        const TrainOptions options = read_train_options(values);
+        const auto options = read_options<TrainOptions>(values);
         PythonObserver observer(listener);
         const EngineCall call;
         const auto alone = make_single_process();

@@ -30,7 +30,9 @@ list(APPEND headers
      job/checkpoint_options.h
      engine/inference_site.h
      plan/budget/least_memory.h
+     job/inference_options.h
      job/observer.h
+     job/shared_options.h
      engine/sampling.h
      job/train_options.h
      optim/settings.h

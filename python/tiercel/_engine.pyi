@@ -1,7 +1,7 @@
 from collections.abc import Callable
 from enum import Enum
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 version: str
 
@@ -297,6 +297,13 @@ def offload_folder(path: str, /) -> str | None: ...
 def check_offload_path(path: str, /) -> None: ...
 def tensor_checksum(tensor: object, /) -> int: ...
 
+# bindings/options.cpp. A function that takes `options` raises a TypeError for a key that it does
+# not read.
+
+defaults: dict[str, Any]
+choices: dict[str, list[str]]
+kept_options: list[str]
+
 # bindings/outputs.cpp
 
 class OutputFiles:
@@ -307,7 +314,7 @@ class OutputFiles:
 
 def outputs_of_run(options: dict[str, object], ranks: int, /) -> OutputFiles | None: ...
 def finish_save_in(folder: Path, note: Callable[[str], None], /) -> None: ...
-def finish_saves(options: dict[str, object], note: Callable[[str], None], /) -> None: ...
+def finish_output_save(out: Path, overwrites: bool, note: Callable[[str], None], /) -> None: ...
 
 # bindings/planning.cpp
 

@@ -13,7 +13,7 @@ from tiercel.memory.budget import Budget
 from tiercel.options.inference import EvalOptions
 from tiercel.preparing.work import EVALUATION, Work
 from tiercel.ranks.inputs import Inputs
-from tiercel.ranks.job import RankReporter, count_ranks, launched
+from tiercel.ranks.job import RankReporter, Task, count_ranks, launched
 from tiercel.ranks.running import run_prepared
 from tiercel.reporting.reporter import Reporter
 
@@ -44,6 +44,6 @@ def evaluate(model: str | os.PathLike[str], data: dataset.Names, **options: obje
                     source.folder, tokens.path, source.adapter, ram_file_bytes=budget.file_bytes()
                 )
 
-        run_prepared(job, ranks, prepare, [model, *names], chosen, reporter, only_eval=True)
+        run_prepared(Task.EVALUATE, job, ranks, prepare, [model, *names], chosen, reporter)
     assert reporter.evaluation is not None
     return reporter.evaluation

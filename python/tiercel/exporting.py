@@ -22,7 +22,7 @@ class ExportOptions(OptionSet):
     overwrite: bool | None = option(
         EXPORT, values.flag, "", "replace a model or other files in DIR"
     )
-    save_dtype: str | None = choice(EXPORT, "bf16|fp16|fp32", "of its weights (as the run's)")
+    save_dtype: str | None = choice(EXPORT, "of its weights (as the run's)")
 
     def check(self) -> None:
         if self.out is None:
@@ -39,4 +39,4 @@ def export(checkpoint: str | os.PathLike[str], **options: object) -> int:
         chosen = ExportOptions.read(options)
         canary_lists.require_none_in(chosen.out)
         folder = Path(os.path.expanduser(checkpoint))
-        return _engine.export_checkpoint(chosen.for_engine(model=folder), Reporter(display))
+        return _engine.export_checkpoint(chosen.for_engine(checkpoint=folder), Reporter(display))

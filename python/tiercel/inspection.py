@@ -18,7 +18,7 @@ from tiercel.dataset.tokenizer import ModelTokenizer, find_tokenizer
 from tiercel.errors import UserError
 from tiercel.files import hub, outputs, scratch
 from tiercel.memory.budget import Budget
-from tiercel.options.base import OptionSet, option
+from tiercel.options.base import OptionSet, python_option
 from tiercel.options.data import DataOptions
 from tiercel.options.goldfish import GoldfishOptions
 from tiercel.options.machine import MACHINE
@@ -31,18 +31,26 @@ REPORT = "the report"
 
 @dataclass(frozen=True, kw_only=True)
 class ReportOptions(OptionSet):
-    show: int | None = option(REPORT, whole_number, "N", "records to show, with their targets (0)")
-    seq_len: int | None = option(REPORT, whole_number, "L", "tokens in a row (from the data)")
-    out: Path | None = option(REPORT, path, "DIR", "write a prepared set, to be given as DATA")
-    overwrite: bool | None = option(REPORT, flag, "", "replace a set that DIR already holds")
+    show: int | None = python_option(
+        REPORT, whole_number, "N", "records to show, with their targets (0)"
+    )
+    seq_len: int | None = python_option(
+        REPORT, whole_number, "L", "tokens in a row (from the data)"
+    )
+    out: Path | None = python_option(
+        REPORT, path, "DIR", "write a prepared set, to be given as DATA"
+    )
+    overwrite: bool | None = python_option(REPORT, flag, "", "replace a set that DIR already holds")
 
 
 @dataclass(frozen=True, kw_only=True)
 class InspectOptions(GoldfishOptions, DataOptions, ReportOptions):
     """The options of `tiercel data`."""
 
-    memory: int | None = option(MACHINE, size, "SIZE", "cap on resident memory (what is free)")
-    threads: int | None = option(MACHINE, whole_number, "N", "that tokenize (all cores)")
+    memory: int | None = python_option(
+        MACHINE, size, "SIZE", "cap on resident memory (what is free)"
+    )
+    threads: int | None = python_option(MACHINE, whole_number, "N", "that tokenize (all cores)")
 
 
 def data(model: str | os.PathLike[str], data: dataset.Names, **options: object) -> dict[str, Any]:

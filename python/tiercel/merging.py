@@ -11,7 +11,7 @@ from tiercel.errors import UserError
 from tiercel.files import hub, outputs
 from tiercel.memory.budget import Budget
 from tiercel.options import values
-from tiercel.options.base import OptionSet, choice, option
+from tiercel.options.base import OptionSet, choice, option, python_option
 from tiercel.preparing.work import MERGING, Work
 from tiercel.reporting.reporter import Reporter
 
@@ -24,13 +24,12 @@ class MergeOptions(OptionSet):
     overwrite: bool | None = option(MERGE, values.flag, "", "replace a model or other files in DIR")
     save_dtype: str | None = choice(
         MERGE,
-        "bf16|fp16|fp32",
         "of its weights (the base's, or fp32 if that would lose the adapter)",
     )
-    base: Path | None = option(
+    base: Path | None = python_option(
         MERGE, values.path, "MODEL", "hub name or folder of the base (what the adapter names)"
     )
-    memory: int | None = option(
+    memory: int | None = python_option(
         MERGE, values.size, "SIZE", "cap on resident memory, whose use does not grow with the model"
     )
 
@@ -46,7 +45,7 @@ def merge(model: str | os.PathLike[str], **options: object) -> Path:
     """
     with unwinding_on_signals(), open_display() as display:
         chosen = MergeOptions.read(options)
-        outputs.finish_saves(chosen.for_engine())
+        outputs.finish_output_save(chosen.out, overwrites=bool(chosen.overwrite))
         name = os.fspath(model)
         budget = Budget(chosen.memory)
         source = hub.find_model(name, budget, base=str(chosen.base) if chosen.base else None)
@@ -56,7 +55,7 @@ def merge(model: str | os.PathLike[str], **options: object) -> Path:
                 "as the --out of `tiercel train --lora`."
             )
         job = chosen.for_engine(model=source.folder, adapter=source.adapter)
-        with Work(budget, [source], MERGING, job) as work:
+        with Work(budget, [source], MERGING, job, out=chosen.out) as work:
             work.admit_engine()
             work.fetch_weights()
         _engine.merge(job, Reporter(display))

@@ -20,7 +20,7 @@ from tiercel.preparing.deadline import find_deadline
 from tiercel.preparing.token_rows import choose_token_rows, stored_token_rows
 from tiercel.preparing.work import TRAINING, Work
 from tiercel.ranks.inputs import Inputs
-from tiercel.ranks.job import RankReporter, count_ranks, launched
+from tiercel.ranks.job import RankReporter, Task, count_ranks, launched
 from tiercel.ranks.running import run_prepared
 from tiercel.reporting.reporter import Reporter
 from tiercel.s3.expiry import before_credentials_expire
@@ -58,7 +58,6 @@ def train(model: AnyPath, data: AnyPath | Iterable[AnyPath], **options: object) 
         more = {
             "base_name": os.path.expanduser(model),
             "deadline": before_credentials_expire(find_deadline(chosen), chosen, reporter.warning),
-            "take_stored_options": False,
             "rereads_data": resumed.rereads_data,
         }
         if chosen.canaries:  # Planting them sets the held-out share apart.
@@ -75,7 +74,7 @@ def train(model: AnyPath, data: AnyPath | Iterable[AnyPath], **options: object) 
             canary_key=resumed.canary_key,
         )
         sources: list[AnyPath] = [model, *files, *(chosen.eval_data or [])]
-        run_prepared(job, ranks, prepared, sources, chosen, reporter, **more)
+        run_prepared(Task.TRAIN, job, ranks, prepared, sources, chosen, reporter, **more)
         resuming.forget(chosen.out)
     stops.pass_on(reporter.ending)
     eval_loss = reporter.evaluation.loss if reporter.evaluation else None
@@ -98,16 +97,21 @@ def prepare(
     """Checks, tokenizes and downloads, the quickest first. The token files go at the end."""
     sources, held_out = dataset.find_splits(files, options)
     source = hub.find_model(model, budget)
-    # Weights that are still to be downloaded cannot be checked yet.
-    without_weights = bool(options.from_scratch) or source.hub_name is not None
-    values = options.for_engine(
-        model=source.folder, adapter=source.adapter, from_scratch=without_weights
-    )
+    values = options.for_engine(model=source.folder, adapter=source.adapter)
     read = chain(*(each.files for each in sources + held_out), [options.chat_template])
     outputs.check_run(values, options.out, ranks, read)
     folder = dataset.token_folder(options.out)
-    job = options.for_engine(model=source.folder, adapter=source.adapter)
-    work = Work(budget, [source], TRAINING, job, ranks, sources + held_out, options, folder)
+    work = Work(
+        budget,
+        [source],
+        TRAINING,
+        values,
+        ranks,
+        sources + held_out,
+        options,
+        folder,
+        out=options.out,
+    )
     with work, ExitStack() as cleanup:
 
         def tokenize(sources: list[dataset.Source], label: str) -> dataset.Tokens:

@@ -21,7 +21,7 @@ def _workplace(tmp_path, monkeypatch):
 
 def read(content, **given):
     Path("run.yaml").write_bytes(content.encode() if isinstance(content, str) else content)
-    return Options.read({"config": "run.yaml", **given}).for_engine()
+    return Options.read({"config": "run.yaml", **given}).as_dict()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])

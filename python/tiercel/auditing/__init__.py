@@ -55,7 +55,9 @@ def audit(model: str | os.PathLike[str], data: dataset.Names, **options: object)
         _engine.check_audit(values)
         models = [source, base] if base else [source]
         all_sources = [each for sources in sets.values() for each in sources]
-        work = cleanup.enter_context(Work(budget, models, AUDIT, values, 1, all_sources, chosen))
+        work = cleanup.enter_context(
+            Work(budget, models, AUDIT, values, 1, all_sources, chosen, out=chosen.out)
+        )
         if base:
             _require_same_tokens(source, base, budget)
 

@@ -2,13 +2,13 @@
 
 import argparse
 from collections.abc import Callable
-from dataclasses import fields
 from typing import Any, TypeAlias
 
 from tiercel.errors import UserError
 from tiercel.files import outputs
 from tiercel.options import values
-from tiercel.options.base import OptionSet, spelled
+from tiercel.options.base import OptionSet
+from tiercel.options.names import spelled
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
@@ -65,14 +65,15 @@ def add_json_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_options(parser: argparse.ArgumentParser, options: type[OptionSet]) -> None:
-    titles = dict.fromkeys(option.metadata["group"] for option in fields(options))
+    declarations = options.declarations()
+    titles = dict.fromkeys(declared.group for declared in declarations.values())
     groups = {title: parser.add_argument_group(title) for title in titles}
-    for option in fields(options):
-        about = option.metadata
+    for name, declared in declarations.items():
         kind: dict[str, Any] = {"action": "store_true", "default": None}
-        if about["read"] is not values.flag:
+        if declared.read is not values.flag:
             kind = {
-                "action": "append" if about["repeats"] else "store",
-                "metavar": about["metavar"],
+                "action": "append" if declared.repeats else "store",
+                "metavar": declared.metavar,
             }
-        groups[about["group"]].add_argument(spelled(option.name), help=about["help"], **kind)
+        help_text = declared.help.replace("%", "%%")
+        groups[declared.group].add_argument(spelled(name), help=help_text, **kind)

@@ -19,7 +19,7 @@ from tiercel.errors import UserError
 from tiercel.files.hub import ModelSource
 from tiercel.memory import needs
 from tiercel.memory.budget import Budget
-from tiercel.options.data import DataOptions
+from tiercel.options.data import DEFAULT_TURNS, DataOptions
 from tiercel.reporting.reporter import Reporter
 
 READERS: dict[str | None, Callable[[Path, Reading], Iterator[Row]]] = {
@@ -59,7 +59,7 @@ class Conversion:
         )
         self._notes = Notes(
             template_arguments=options.template_arg or {},
-            train_on=options.train_on or "assistant",
+            train_on=options.train_on or DEFAULT_TURNS,
             columns=options.columns or {},
         )
         self._documents = Documents(

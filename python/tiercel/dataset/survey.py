@@ -26,7 +26,7 @@ from tiercel.options.data import DataOptions
 BLOCK_CHARS = 1 << 12
 TEMPLATE_TOKENS = 512
 """What a template may add to a record, such as a system prompt."""
-USUAL_ROW_TOKENS = 1024
+USUAL_ROW_TOKENS: int = _engine.defaults["usual_seq_len"]
 MOST_KEYS = 1000
 KEY = re.compile(r'"([^"\\]{1,100})"\s*:')
 NO_TEXT = re.compile(r"\w{0,4}(?:[-\d\s,.\[\]]|true|false|null)*+\w{0,4}")

@@ -24,11 +24,10 @@ def finish_save(folder: Path) -> Path:
     return folder
 
 
-def finish_saves(options: dict[str, object]) -> None:
+def finish_output_save(out: Path, overwrites: bool) -> None:
     """For a command that will save a model. It refuses to repeat one that worked in place."""
-    _engine.finish_saves(options, PlainDisplay().say)
-    if isinstance(out := options.get("out"), Path):
-        canary_lists.require_none_in(out)
+    _engine.finish_output_save(out, overwrites, PlainDisplay().say)
+    canary_lists.require_none_in(out)
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from tiercel.errors import UserError
-from tiercel.options.base import spelled
 from tiercel.options.canaries import CanaryOptions
 from tiercel.options.checkpoints import CheckpointOptions
 from tiercel.options.data import DataOptions
@@ -11,6 +10,7 @@ from tiercel.options.goldfish import GoldfishOptions
 from tiercel.options.held_out import HeldOutOptions
 from tiercel.options.lora import LoraOptions
 from tiercel.options.machine import GridOptions, MachineOptions, RecipeOptions
+from tiercel.options.names import spelled
 from tiercel.options.optimizer import OptimizerOptions
 from tiercel.options.run import RunOptions
 

@@ -1,38 +1,62 @@
 """How an option is declared and read. A command's options inherit from the groups it takes."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from difflib import get_close_matches
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
+from tiercel import _engine
 from tiercel.errors import UserError
 from tiercel.options import values
+from tiercel.options.defaults import with_defaults
+from tiercel.options.names import spelled, suggest
 
-RIVALS = {"steps": "epochs", "epochs": "steps", "holdout": "eval_data", "eval_data": "holdout"}
-"""Giving one of a pair also overrides the other one, in a file or a checkpoint."""
+
+class Declaration(NamedTuple):
+    group: str
+    read: values.Reader[Any]
+    metavar: str
+    help: str
+    repeats: bool
+    """Then the command line gives `read` a list."""
+    is_for_engine: bool
 
 
 def option(
     group: str, read: values.Reader[Any], metavar: str, help_text: str, repeats: bool = False
 ) -> Any:
-    """An option that `repeats` reaches `read` as a list when it comes from the command line."""
+    """One that the engine reads under the same name. `with_defaults` completes the help."""
+    return _declare(group, read, metavar, help_text, repeats, is_for_engine=True)
+
+
+def python_option(
+    group: str, read: values.Reader[Any], metavar: str, help_text: str, repeats: bool = False
+) -> Any:
+    """One that this package reads, and does not hand on."""
+    return _declare(group, read, metavar, help_text, repeats, is_for_engine=False)
+
+
+def choice(group: str, help_text: str) -> Any:
+    """One that takes a word from the engine's list for it."""
+    return option(group, values.keyword, "", help_text)
+
+
+def _declare(
+    group: str,
+    read: values.Reader[Any],
+    metavar: str,
+    help_text: str,
+    repeats: bool,
+    is_for_engine: bool,
+) -> Any:
     repeats = repeats or read is values.places
-    about = {"group": group, "read": read, "metavar": metavar, "help": help_text}
-    return field(default=None, metadata=about | {"repeats": repeats})
+    declared = Declaration(group, read, metavar, help_text, repeats, is_for_engine)
+    return field(default=None, metadata={"declared": declared})
 
 
-def choice(group: str, choices: str, help_text: str) -> Any:
-    return option(group, values.one_of(*choices.split("|")), choices, help_text)
-
-
-def spelled(name: str) -> str:
-    """An option's name on the command line."""
-    return "--" + name.replace("_", "-")
-
-
-def suggest(name: str, known: Iterable[str]) -> str:
-    guesses = get_close_matches(name, list(known), n=1)
-    return f"Did you mean {guesses[0]}?" if guesses else "The command's --help lists them."
+def _completed(name: str, declared: Declaration) -> Declaration:
+    if words := _engine.choices.get(name):
+        declared = declared._replace(read=values.one_of(*words), metavar="|".join(words))
+    return declared._replace(help=with_defaults(declared.help, name))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,8 +64,13 @@ class OptionSet:
     """What the user chose. None leaves the choice to the engine."""
 
     @classmethod
+    def declarations(cls) -> dict[str, Declaration]:
+        """With the engine's choices and defaults."""
+        return {each.name: _completed(each.name, each.metadata["declared"]) for each in fields(cls)}
+
+    @classmethod
     def readers(cls) -> dict[str, values.Reader[Any]]:
-        return {option.name: option.metadata["read"] for option in fields(cls)}
+        return {name: declared.read for name, declared in cls.declarations().items()}
 
     @classmethod
     def with_config(cls, given: Mapping[str, object]) -> dict[str, object]:
@@ -75,9 +104,15 @@ class OptionSet:
     def check(self) -> None:
         """Refuses options that do not go together. An override calls this too."""
 
+    def as_dict(self) -> dict[str, object]:
+        """The options that are set."""
+        return {name: value for name, value in vars(self).items() if value is not None}
+
     def for_engine(self, **more: object) -> dict[str, object]:
-        """The options that are set, as `_engine` takes them."""
-        return {name: value for name, value in (vars(self) | more).items() if value is not None}
+        """Those of them that the engine reads, with `more`. It refuses a key that it does not."""
+        names = (each.name for each in fields(self) if each.metadata["declared"].is_for_engine)
+        chosen = {name: getattr(self, name) for name in names} | more
+        return {name: value for name, value in chosen.items() if value is not None}
 
 
 def _read_one(name: str, read: values.Reader[values.Value], value: object) -> values.Value:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tiercel.errors import UserError
-from tiercel.options.base import OptionSet, option
+from tiercel.options.base import OptionSet, python_option
 from tiercel.options.values import whole_number
 
 CANARIES = "canaries, for `tiercel audit`"
@@ -20,11 +20,11 @@ def _counts(value: Any) -> list[int]:
 
 @dataclass(frozen=True, kw_only=True)
 class CanaryOptions(OptionSet):
-    canaries: int | None = option(
+    canaries: int | None = python_option(
         CANARIES, whole_number, "N", "random secrets to plant for each repeat count (none)"
     )
-    canary_repeats: list[int] | None = option(
-        CANARIES, _counts, "R1,R2,...", "how often they recur in the data (1,4,16,64)"
+    canary_repeats: list[int] | None = python_option(
+        CANARIES, _counts, "R1,R2,...", "how often they recur in the data ({default})"
     )
 
     def check(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from tiercel.errors import UserError
 from tiercel.options import values
-from tiercel.options.base import OptionSet, option
+from tiercel.options.base import OptionSet, option, python_option
 from tiercel.options.values import NUMBER, duration, flag, whole_number
 
 CHECKPOINTS = "checkpoints"
@@ -31,9 +31,14 @@ def step_or_folder(value: Any) -> str:
 @dataclass(frozen=True, kw_only=True)
 class CheckpointOptions(OptionSet):
     save_every: int | float | None = option(
-        CHECKPOINTS, steps_or_duration, "N|TIME", "steps or time between them; 0 is none (30m)"
+        CHECKPOINTS,
+        steps_or_duration,
+        "N|TIME",
+        "steps or time between them; 0 is none ({default:time})",
     )
-    keep_checkpoints: int | None = option(CHECKPOINTS, whole_number, "N", "the newest so many (2)")
+    keep_checkpoints: int | None = option(
+        CHECKPOINTS, whole_number, "N", "the newest so many ({default})"
+    )
     resume: bool | None = option(
         CHECKPOINTS,
         flag,
@@ -46,7 +51,7 @@ class CheckpointOptions(OptionSet):
     allow_changes: bool | None = option(
         CHECKPOINTS, flag, "", "let a resumed run have another length or other AdamW options"
     )
-    time_limit: float | None = option(
+    time_limit: float | None = python_option(
         CHECKPOINTS, duration, "TIME", "save and exit with 75 before this; 0 is none (Slurm's)"
     )
 

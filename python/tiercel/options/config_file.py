@@ -8,7 +8,7 @@ import yaml
 
 from tiercel.errors import UserError
 from tiercel.options import values
-from tiercel.options.base import RIVALS, suggest
+from tiercel.options.names import RIVALS, suggest
 from tiercel.options.yaml_file import YamlFile, entries_of, is_null, name_of
 
 ARGUMENTS: dict[str, values.Reader[Any]] = {"model": values.path, "data": values.places}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tiercel.options import values
-from tiercel.options.base import OptionSet, choice, option
+from tiercel.options.base import OptionSet, option, python_option
 from tiercel.options.values import flag
 
 DATA = "the data"
@@ -29,6 +29,8 @@ FIELDS = (
     "weight",
 )
 NO_TEMPLATE = "none"
+DEFAULT_TURNS = "assistant"
+TURNS = (DEFAULT_TURNS, "last", "all")
 DROPPABLE = ("reasoning", "tools", "system", "media")
 WEIGHT_RANGE = (1e-9, 1e9)
 Template = str | dict[str, str]
@@ -99,14 +101,14 @@ def _template(value: Any) -> Template:
 
 @dataclass(frozen=True, kw_only=True)
 class ChatOptions(OptionSet):
-    chat_template: Template | None = option(
+    chat_template: Template | None = python_option(
         DATA,
         _template,
         "TEMPLATE",
         "plain, chatml, alpaca, a file or a model's folder; none joins a prompt and its "
         "completion as they are (the model's own)",
     )
-    template_arg: dict[str, object] | None = option(
+    template_arg: dict[str, object] | None = python_option(
         DATA,
         _template_arguments,
         "NAME=VALUE",
@@ -122,28 +124,33 @@ class ChatOptions(OptionSet):
 
 @dataclass(frozen=True, kw_only=True)
 class DataOptions(ChatOptions):
-    columns: dict[str, str] | None = option(
+    columns: dict[str, str] | None = python_option(
         DATA,
         _columns,
         "FIELD=NAME,...",
         "where the fields are, such as prompt=question,completion=answer (detected)",
         repeats=True,
     )
-    mix: tuple[float, ...] | None = option(
+    mix: tuple[float, ...] | None = python_option(
         DATA, _weights, "W1,W2,...", "each DATA's share of the rows (each record once)"
     )
-    train_on: str | None = choice(
-        DATA, "assistant|last|all", "the turns whose tokens are targets (assistant)"
+    train_on: str | None = python_option(
+        DATA,
+        values.one_of(*TURNS),
+        "|".join(TURNS),
+        f"the turns whose tokens are targets ({DEFAULT_TURNS})",
     )
-    drop: tuple[str, ...] | None = option(
+    drop: tuple[str, ...] | None = python_option(
         DATA,
         _parts,
         "PART,...",
         "train without reasoning, tools, system or media, where they cannot be kept (refuse)",
         repeats=True,
     )
-    skip_broken: bool | None = option(DATA, flag, "", "leave out broken records, and count them")
-    allow_truncation: bool | None = option(
-        DATA, flag, "", "go on even if rows cut off targets (over 5%% with --seq-len)"
+    skip_broken: bool | None = python_option(
+        DATA, flag, "", "leave out broken records, and count them"
     )
-    no_cache: bool | None = option(DATA, flag, "", "neither use nor keep cached tokens")
+    allow_truncation: bool | None = option(
+        DATA, flag, "", "go on even if rows cut off targets (over {lost_share:.0%} with --seq-len)"
+    )
+    no_cache: bool | None = python_option(DATA, flag, "", "neither use nor keep cached tokens")

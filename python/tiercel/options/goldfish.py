@@ -11,8 +11,11 @@ MEMORIZATION = "memorization"
 @dataclass(frozen=True, kw_only=True)
 class GoldfishOptions(OptionSet):
     goldfish: int | None = option(
-        MEMORIZATION, whole_number, "K", "leave 1 in K targets out of the loss, such as 4 (off)"
+        MEMORIZATION,
+        whole_number,
+        "K",
+        "leave 1 in K targets out of the loss, such as {goldfish_one_in} (off)",
     )
     goldfish_context: int | None = option(
-        MEMORIZATION, whole_number, "H", "the tokens before a target that decide it (13)"
+        MEMORIZATION, whole_number, "H", "the tokens before a target that decide it ({default})"
     )

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 from tiercel.errors import UserError
 from tiercel.options import values
-from tiercel.options.base import OptionSet, option
+from tiercel.options.base import OptionSet, option, python_option
 
 HELD_OUT = "held-out loss"
 
 
 @dataclass(frozen=True, kw_only=True)
 class HeldOutOptions(OptionSet):
-    eval_data: list[str] | None = option(
+    eval_data: list[str] | None = python_option(
         HELD_OUT, values.places, "DATA", "data to evaluate on; repeat it for more"
     )
     holdout: float | None = option(

@@ -5,7 +5,7 @@ from typing import Any
 
 from tiercel.errors import UserError
 from tiercel.options import values
-from tiercel.options.base import OptionSet, choice, option
+from tiercel.options.base import OptionSet, choice, option, python_option
 from tiercel.options.data import ChatOptions, DataOptions
 from tiercel.options.machine import MACHINE, GridOptions, MachineOptions
 from tiercel.options.values import flag, real_number, whole_number
@@ -35,21 +35,24 @@ class InferenceOptions(MachineOptions):
         "PATH[,rate=200MB/s][,size=100GB]",
         "folder or s3://bucket/prefix for what does not fit; repeat it for more (Tiercel's cache)",
     )
-    precision: str | None = choice(MACHINE, "bf16|fp32", "of weights and arithmetic (bf16)")
+    precision: str | None = choice(MACHINE, "of weights and arithmetic ({default})")
 
 
 @dataclass(frozen=True, kw_only=True)
 class RowOptions(OptionSet):
     seq_len: int | None = option(
-        EVALUATION, whole_number, "L", "tokens in a row (1024, or what the chats need)"
+        EVALUATION, whole_number, "L", "tokens in a row ({usual_seq_len}, or what the chats need)"
     )
     batch_size: int | None = option(
-        EVALUATION, whole_number, "B", "most rows in a pass over the weights, over all ranks (8)"
+        EVALUATION,
+        whole_number,
+        "B",
+        "most rows in a pass over the weights, over all ranks ({usual_batch_size})",
     )
     holdout: float | None = option(
         EVALUATION, real_number, "SHARE", "evaluate just what `train --holdout SHARE` left out"
     )
-    seed: int | None = option(EVALUATION, values.seed, "N", "of that training run (0)")
+    seed: int | None = option(EVALUATION, values.seed, "N", "of that training run ({default})")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,11 +67,13 @@ class EvalOptions(GridOptions, InferenceOptions, DataOptions, RowOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class TextOptions(OptionSet):
-    prompt: str = option(TEXT, _text, "TEXT", "the user's turn, or text to continue (required)")
-    system: str | None = option(TEXT, _text, "TEXT", "the system's turn, in a chat")
-    raw: bool | None = option(TEXT, flag, "", "continue the prompt, without a chat template")
-    max_tokens: int | None = option(TEXT, whole_number, "N", "most tokens to generate (256)")
-    stop: list[str] | None = option(
+    prompt: str = python_option(
+        TEXT, _text, "TEXT", "the user's turn, or text to continue (required)"
+    )
+    system: str | None = python_option(TEXT, _text, "TEXT", "the system's turn, in a chat")
+    raw: bool | None = python_option(TEXT, flag, "", "continue the prompt, without a chat template")
+    max_tokens: int | None = option(TEXT, whole_number, "N", "most tokens to generate ({default})")
+    stop: list[str] | None = python_option(
         TEXT,
         _texts,
         "TEXT",
@@ -76,13 +81,16 @@ class TextOptions(OptionSet):
         repeats=True,
     )
     temperature: float | None = option(
-        TEXT, real_number, "T", "0 takes the likeliest token (0, or 1 with --top-k or --top-p)"
+        TEXT,
+        real_number,
+        "T",
+        "0 takes the likeliest token ({default}, or {drawing_temperature} with --top-k or --top-p)",
     )
     top_k: int | None = option(TEXT, whole_number, "K", "draw from the K likeliest tokens (all)")
     top_p: float | None = option(
-        TEXT, real_number, "P", "draw from the likeliest that make up this probability (1)"
+        TEXT, real_number, "P", "draw from the likeliest that make up this probability ({default})"
     )
-    seed: int | None = option(TEXT, values.seed, "N", "for the draws (0)")
+    seed: int | None = option(TEXT, values.seed, "N", "for the draws ({default})")
 
 
 @dataclass(frozen=True, kw_only=True)

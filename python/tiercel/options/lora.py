@@ -28,5 +28,5 @@ class LoraOptions(OptionSet):
         LORA, real_number, "ALPHA", "the adapter is scaled by ALPHA / RANK (twice the rank)"
     )
     lora_targets: list[str] | None = option(
-        LORA, module_names, "NAME,...", "modules such as q_proj,v_proj (all-linear)", repeats=True
+        LORA, module_names, "NAME,...", "modules such as q_proj,v_proj ({default})", repeats=True
     )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tiercel.options import values
-from tiercel.options.base import OptionSet, choice, option
+from tiercel.options.base import OptionSet, choice, option, python_option
 from tiercel.options.values import several, whole_number
 
 MACHINE = "memory, storage and processors"
@@ -21,9 +21,12 @@ class MachineOptions(OptionSet):
         "folder or s3://bucket/prefix for state; repeat it for more (a scratch folder in DIR)",
     )
     storage_timeout: float | None = option(
-        MACHINE, values.duration, "TIME", "how long to wait for a full disk or a lost store (1h)"
+        MACHINE,
+        values.duration,
+        "TIME",
+        "how long to wait for a full disk or a lost store ({default:time})",
     )
-    device: str | None = choice(MACHINE, "auto|cpu|cuda", "what computes (auto)")
+    device: str | None = choice(MACHINE, "what computes ({default})")
     device_memory: int | None = option(
         MACHINE, values.size, "SIZE", "cap on what a rank takes of its GPU (what is free)"
     )
@@ -34,7 +37,7 @@ class MachineOptions(OptionSet):
 
 @dataclass(frozen=True, kw_only=True)
 class GridOptions(OptionSet):
-    ranks: int | None = option(
+    ranks: int | None = python_option(
         MACHINE, whole_number, "N", "processes to start on this host (1, or the launcher's count)"
     )
     grid: tuple[int, ...] | None = option(
@@ -48,7 +51,7 @@ class RecipeOptions(OptionSet):
     group: int | None = option(
         MACHINE, whole_number, "N", "micro-batches that pass the layers together (planned)"
     )
-    recompute: str | None = choice(MACHINE, "none|all|auto", "of activations (auto)")
+    recompute: str | None = choice(MACHINE, "of activations ({default})")
     chunk_size: int | None = option(
         MACHINE, values.size, "SIZE", "the most weights that move and compute at once (planned)"
     )

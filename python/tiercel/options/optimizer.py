@@ -23,18 +23,26 @@ class OptimizerOptions(OptionSet):
     lr: float | None = option(
         OPTIMIZER, real_number, "RATE", "peak learning rate (from the model and the batch)"
     )
-    min_lr: float | None = option(OPTIMIZER, real_number, "RATE", "where the schedule ends (0)")
+    min_lr: float | None = option(
+        OPTIMIZER, real_number, "RATE", "where the schedule ends ({default})"
+    )
     warmup: int | float | None = option(
         OPTIMIZER,
         steps_or_share,
         "N",
-        "steps of rising rate, or a share as 0.03 (0.05; 0 with --lr)",
+        "steps of rising rate, or a share as 0.03 ({default}; 0 with --lr)",
     )
-    schedule: str | None = choice(OPTIMIZER, "cosine|linear|constant", "of the rate (cosine)")
-    weight_decay: float | None = option(OPTIMIZER, real_number, "W", "not on biases or norms (0)")
-    clip: float | None = option(OPTIMIZER, real_number, "NORM", "of the gradient; 0 is off (1)")
+    schedule: str | None = choice(OPTIMIZER, "of the rate ({default})")
+    weight_decay: float | None = option(
+        OPTIMIZER, real_number, "W", "not on biases or norms ({default})"
+    )
+    clip: float | None = option(
+        OPTIMIZER, real_number, "NORM", "of the gradient; 0 is off ({default})"
+    )
     betas: tuple[float, ...] | None = option(
-        OPTIMIZER, several(2, real_number, "0.9,0.999"), "B1,B2", "moments' decay (0.9,0.999)"
+        OPTIMIZER, several(2, real_number, "0.9,0.999"), "B1,B2", "moments' decay ({default})"
     )
-    eps: float | None = option(OPTIMIZER, real_number, "EPS", "added to the denominator (1e-8)")
-    moments: str | None = choice(OPTIMIZER, "fp32|bf16|int8", "how moments are stored (fp32)")
+    eps: float | None = option(
+        OPTIMIZER, real_number, "EPS", "added to the denominator ({default})"
+    )
+    moments: str | None = choice(OPTIMIZER, "how moments are stored ({default})")

@@ -21,8 +21,8 @@ class RunOptions(OptionSet):
     batch_size: int | None = option(
         RUN, whole_number, "B", "rows in a step, over all ranks (from the data)"
     )
-    seed: int | None = option(RUN, values.seed, "N", "for shuffling and random weights (0)")
+    seed: int | None = option(RUN, values.seed, "N", "for shuffling and random weights ({default})")
     no_shuffle: bool | None = option(RUN, flag, "", "keep the order of the data")
-    precision: str | None = choice(RUN, "bf16|fp32", "arithmetic; master weights are fp32 (bf16)")
-    save_dtype: str | None = choice(RUN, "bf16|fp16|fp32", "of the saved weights (the input's)")
+    precision: str | None = choice(RUN, "arithmetic; master weights are fp32 ({default})")
+    save_dtype: str | None = choice(RUN, "of the saved weights (the input's)")
     trace: Path | None = option(RUN, path, "FILE", "write a timeline for Perfetto")

@@ -20,6 +20,7 @@ from tiercel.options.plan import PlanOptions
 from tiercel.preparing.token_rows import choose_token_rows
 from tiercel.ranks.job import (
     RankReporter,
+    Task,
     count_ranks,
     is_first_process,
     launched,
@@ -72,13 +73,12 @@ def _plan_here(
     with _engine_values(model, data, chosen, reporter) as values:
         if job is None and ranks == 1:
             return _engine.plan(values, reporter.warning)
-        values["only_plan"] = True
         if job is not None:
-            run_as_rank(job, values | {"outside_bytes": launcher_bytes()}, reporter)
+            run_as_rank(Task.PLAN, job, values | {"outside_bytes": launcher_bytes()}, reporter)
         else:
             from tiercel.ranks.local import run_on_local_ranks
 
-            run_on_local_ranks(ranks, values, reporter)
+            run_on_local_ranks(Task.PLAN, ranks, values, reporter)
     return reporter.plan_json
 
 

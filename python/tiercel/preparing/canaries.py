@@ -44,6 +44,8 @@ def planted(
         values = options.for_engine(
             **vars(inputs),
             **_spelling(find_tokenizer(model, budget)),
+            canaries=options.canaries,
+            canary_repeats=options.canary_repeats,
             canary_key=key,
             planted_tokens=tokens,
             held_out_tokens=held_out,

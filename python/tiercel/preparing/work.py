@@ -60,6 +60,8 @@ class Work:
     token_folder: Path | None = None
     """Unless it is the usual one."""
     prompt: str | None = None
+    out: Path | None = None
+    """Where the command writes its result."""
 
     def __enter__(self) -> Self:
         self._start_bytes = self.budget.used_bytes()
@@ -105,8 +107,7 @@ class Work:
         return self.budget.file_bytes() + self._download_bytes() + self._listing_bytes(records)
 
     def _writes_to_ram(self) -> bool:
-        out = self.values.get("out")
-        return isinstance(out, Path) and _engine.is_in_ram(out)
+        return self.out is not None and _engine.is_in_ram(self.out)
 
     def _listing_bytes(self, records: int) -> int:
         return needs.audit_listing_bytes(records) * (self.stage is AUDIT and self._writes_to_ram())
@@ -157,7 +158,7 @@ class Work:
 
     def _forecast(self) -> int:
         """The most that any stage will hold. It loads no library, and holds no record."""
-        from tiercel.dataset.survey import survey_data, survey_prompt
+        from tiercel.dataset.survey import USUAL_ROW_TOKENS, survey_data, survey_prompt
 
         if self.prompt is not None:
             survey = survey_prompt(self.prompt)
@@ -176,7 +177,11 @@ class Work:
         engine += survey.names_bytes // (1 if self.stage is AUDIT else 4)
         if engine < reading:
             self._remedies = ""
-        elif survey.longest_whole > 1024 and self.options and "seq_len" not in self.values:
+        elif (
+            survey.longest_whole > USUAL_ROW_TOKENS
+            and self.options
+            and "seq_len" not in self.values
+        ):
             self._remedies += " The data is not tokenized yet, so a byte was counted as a token."
         if survey.has_pipe:
             self._remedies += " A pipe cannot be read ahead, so a longer record may need more."
@@ -193,7 +198,7 @@ class Work:
     def _token_file_bytes(self, survey: "Survey") -> int:
         if not _engine.is_in_ram(self.token_folder or token_folder()):
             return 0
-        copies = 2 if self.values.get("canaries") else 1
+        copies = 2 if getattr(self.options, "canaries", None) else 1
         return copies * needs.token_file_bytes(survey.tokens, survey.examples) + survey.copy_bytes
 
     def _refusal(self, need: Need, total_bytes: int) -> UserError:

@@ -16,7 +16,7 @@ from tiercel.console.stopping import StopSignals, handling_signals
 from tiercel.errors import EXIT_FAILURE, exit_code_of
 from tiercel.files import scratch
 from tiercel.ranks import link
-from tiercel.ranks.job import RankReporter, is_echo, joined, run_as_rank
+from tiercel.ranks.job import RankReporter, Task, is_echo, joined, run_as_rank
 
 LAST_RESORT_SECONDS = 20
 LOOK_SECONDS = 0.1
@@ -72,7 +72,7 @@ def obey(parent: Connection, stops: StopSignals, orphaned: threading.Event) -> N
     os._exit(EXIT_FAILURE)
 
 
-def train(parent: Connection, values: dict[str, object]) -> link.Finished | link.Failed:
+def run(parent: Connection, task: Task, values: dict[str, object]) -> link.Finished | link.Failed:
     orphaned = threading.Event()
     try:
         with handling_signals() as stops:
@@ -83,7 +83,7 @@ def train(parent: Connection, values: dict[str, object]) -> link.Finished | link
                 ParentsDisplay(parent).tell(link.Joined())
                 reporter = LocalReporter(parent, job, stops)
                 try:
-                    run_as_rank(job, values, reporter)
+                    run_as_rank(task, job, values, reporter)
                 finally:
                     if orphaned.is_set():  # The parent did not live to remove them.
                         for file in values.keys() & {"tokens", "eval_tokens"}:
@@ -101,9 +101,9 @@ def main(address: str) -> int:
     if peer is None or launch is None:
         return EXIT_FAILURE
     peer.connection.send((launch.task, os.getppid()))
-    if (values := peer.connection.recv()) is None:
+    if (work := peer.connection.recv()) is None:
         return EXIT_FAILURE  # So that mpirun ends a rank that never called in.
-    outcome = train(peer.connection, values)
+    outcome = run(peer.connection, *work)
     for number in link.SHIELDED_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     ParentsDisplay(peer.connection).tell(outcome)

@@ -4,6 +4,7 @@ import os
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from enum import Enum, auto
 from pathlib import Path
 
 from tiercel import _engine
@@ -15,6 +16,14 @@ from tiercel.reporting.reporter import Reporter
 
 MOST_LOCAL_RANKS = 1024
 ECHO_NOTE = "Another rank reports this error."
+
+
+class Task(Enum):
+    """Which of the engine's jobs the ranks are to do."""
+
+    TRAIN = auto()
+    EVALUATE = auto()
+    PLAN = auto()
 
 
 class Stopped(SystemExit):
@@ -128,26 +137,28 @@ class RankReporter(Reporter):
         super().progress(phase, fraction)
 
 
-def run_as_rank(job: _engine.Job, values: dict[str, object], reporter: Reporter) -> None:
+def run_as_rank(
+    task: Task, job: _engine.Job, values: dict[str, object], reporter: Reporter
+) -> None:
     job.enter_stage("planning")
     threads = values.get("threads")
     own_threads = job.take_cores(threads if isinstance(threads, int) else 0)
     processes = [int(text) for text in job.exchange(str(os.getpid()))]
     reporter.stops.neighbours = list(filter(is_alive, (processes[r] for r in job.host_ranks)))
-    run_engine(
-        {"threads": own_threads, "threads_are_default": threads is None} | values, reporter, job
-    )
+    values = {"threads": own_threads} | values
+    if task is Task.TRAIN:
+        values["threads_are_default"] = threads is None
+    run_engine(task, values, reporter, job)
 
 
 def run_engine(
-    values: dict[str, object], reporter: Reporter, job: _engine.Job | None = None
+    task: Task, values: dict[str, object], reporter: Reporter, job: _engine.Job | None = None
 ) -> None:
-    """Trains, unless `values` has `only_eval` or `only_plan`."""
     ranks = job.communicator() if job else None
-    if values.get("only_eval"):
+    if task is Task.EVALUATE:
         _engine.evaluate(values, InferenceReporter(reporter), ranks)
         return
-    if values.get("only_plan"):
+    if task is Task.PLAN:
         own = _engine.plan(values, reporter.warning, ranks)
         reporter.plan_json = job.exchange(own)[0] if job else own
         return

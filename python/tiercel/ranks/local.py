@@ -15,7 +15,7 @@ from typing import IO
 from tiercel import _engine
 from tiercel.errors import RunError, error_for
 from tiercel.ranks import link, mpirun
-from tiercel.ranks.job import name_signal, resident_bytes_of
+from tiercel.ranks.job import Task, name_signal, resident_bytes_of
 from tiercel.reporting.reporter import Reporter
 
 POLL_SECONDS = 0.1
@@ -25,14 +25,16 @@ LOG_TAIL_BYTES = 2000
 GROWTH_BYTES = 2 * 2**20
 
 
-def run_on_local_ranks(ranks: int, values: dict[str, object], reporter: Reporter) -> None:
+def run_on_local_ranks(
+    task: Task, ranks: int, values: dict[str, object], reporter: Reporter
+) -> None:
     """Runs with `values`, the engine's options, and leaves the outcome in `reporter`."""
     address = f"tiercel-{os.urandom(12).hex()}"
     with link.listen(address, ranks) as listener, tempfile.TemporaryFile() as log:
         command = [sys.executable, "-P", "-m", "tiercel.ranks", address]
         team = _Team(_engine.peer_timeout_seconds(), mpirun.start(ranks, command, log))
         try:
-            outcome = team.follow(reporter) if team.gather(listener, ranks, values) else None
+            outcome = team.follow(reporter) if team.gather(listener, ranks, task, values) else None
         except BaseException as error:
             reporter.stops.insist()
             if reporter.stops.is_training and reporter.stops.wants_checkpoint:
@@ -74,7 +76,7 @@ class _Team:
         self._asked_to_stop = False
         self._suspended: dict[int, _Patience] = {}
 
-    def gather(self, listener: socket, ranks: int, values: dict[str, object]) -> bool:
+    def gather(self, listener: socket, ranks: int, task: Task, values: dict[str, object]) -> bool:
         """Gives the ranks their work once all have called in. Returns whether they did."""
         launchers = {self._launcher.pid}  # Some start their ranks through a daemon.
         # Python may be slow to load, but then it is so for all.
@@ -89,9 +91,10 @@ class _Team:
                     raise self._missed_start(missing, patience.seconds)
             if len(self._ranks) == ranks:
                 held = sum(map(resident_bytes_of, launchers)) + _engine.resident_bytes()
+                work = task, values | {"outside_bytes": held + GROWTH_BYTES}
                 for rank, peer in self._ranks.items():
                     try:
-                        peer.connection.send(values | {"outside_bytes": held + GROWTH_BYTES})
+                        peer.connection.send(work)
                     except BlockingIOError:
                         raise self._missed_start(rank, self._silence_seconds) from None
                 return True

@@ -18,7 +18,7 @@ READING_RULES = 2
 
 def keep(options: Options, model: ModelSource, date: str) -> dict[str, str]:
     """As JSON, by name. `date` is the one that the chat template printed, if any."""
-    kept = {name: value for name, value in options.for_engine().items() if name in KEPT}
+    kept = {name: value for name, value in options.as_dict().items() if name in KEPT}
     if options.chat_template and str(options.chat_template).lower() not in TEMPLATE_NAMES:
         kept["chat_template"] = find_templates(model.tokenizer_folder, options.chat_template)
     if isinstance(options.save_every, float):

@@ -1,13 +1,12 @@
 """What `--resume` does with each option of `train`. Every option is of exactly one kind."""
 
+from tiercel import _engine
+
 KEPT = {
-    *("from_scratch", "steps", "epochs", "seq_len", "batch_size", "seed", "no_shuffle"),
-    *("precision", "save_dtype", "save_every", "keep_checkpoints", "memory", "storage_timeout"),
+    *_engine.kept_options,
+    *("memory", "storage_timeout", "canaries", "canary_repeats"),
     *("chat_template", "template_arg", "columns", "mix", "train_on", "drop"),
-    *("skip_broken", "allow_truncation", "no_cache", "holdout", "eval_every"),
-    *("lr", "min_lr", "warmup", "schedule", "weight_decay", "clip", "betas", "eps", "moments"),
-    *("lora", "lora_alpha", "lora_targets"),
-    *("goldfish", "goldfish_context", "canaries", "canary_repeats"),
+    *("skip_broken", "no_cache"),
 }
 """In the checkpoint, which may be published and may come from a stranger. None names a place."""
 

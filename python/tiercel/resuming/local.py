@@ -18,7 +18,7 @@ from tiercel.resuming.kinds import MACHINE, PLACES
 
 def keep(options: Options) -> dict[str, object] | None:
     """Returns what the checkpoint holds in their place."""
-    given = {name: value for name, value in options.for_engine().items() if name in MACHINE}
+    given = {name: value for name, value in options.as_dict().items() if name in MACHINE}
     if options.eval_data:
         given["eval_data"] = [_anchored(name, is_pattern=True) for name in options.eval_data]
     if options.offload:

@@ -15,7 +15,7 @@ from tiercel.errors import UserError
 from tiercel.files import canary_lists, hub, outputs
 from tiercel.memory.budget import Budget
 from tiercel.options import Options, TrainingChoices, values
-from tiercel.options.base import RIVALS
+from tiercel.options.names import RIVALS
 from tiercel.reporting.reporter import Reporter
 from tiercel.resuming import local, unrecorded
 from tiercel.resuming.keeping import READING_RULES, TEMPLATE_NAMES, kept_before_a_checkpoint
@@ -60,7 +60,7 @@ def resume(
 
     taken = _left_open(given, found["options"])
     try:
-        parsed: dict[str, Any] = Options.parse(taken).for_engine()
+        parsed: dict[str, Any] = Options.parse(taken).as_dict()
     except UserError as error:
         raise UserError(f"{found['source']} has an option that cannot be read: {error}") from None
     options = replace(given, **parsed)
@@ -73,9 +73,11 @@ def resume(
 
 
 def _finish_saves(given: TrainingChoices) -> None:
+    if given.out is None:
+        return
     if isinstance(given, Options):
-        outputs.finish_saves(given.for_engine())
-    elif given.out is not None:
+        outputs.finish_output_save(given.out, overwrites=bool(given.overwrite and not given.resume))
+    else:
         outputs.finish_save(given.out)
 
 
@@ -126,7 +128,7 @@ def _find(
     here, elsewhere = local.recall(kept.get("local"))
     if run and given.device != "cuda" and local.can_start_ranks_of(run):
         here.setdefault("ranks", run.ranks)
-    lost = list(_unless_decided(dict.fromkeys(elsewhere), given.for_engine() | here))
+    lost = list(_unless_decided(dict.fromkeys(elsewhere), given.as_dict() | here))
     announce_lost(lost, reporter)
     if "eval_data" in lost:
         stored.pop("eval_every", None)
@@ -173,7 +175,7 @@ def _unless_decided(stored: Mapping[str, Any], decided: Mapping[str, object]) ->
 
 def _left_open(given: TrainingChoices, stored: Mapping[str, Any]) -> dict[str, Any]:
     """Leaves out what would contradict the command."""
-    taken = _unless_decided(stored, given.for_engine())
+    taken = _unless_decided(stored, given.as_dict())
     ranks = taken.get("ranks")
     if _engine.find_launch() or (given.grid and math.prod(given.grid) != ranks):
         taken.pop("ranks", None)

@@ -18,7 +18,7 @@ def announce(
 ) -> None:
     words = [
         word
-        for name, value in options.for_engine().items()
+        for name, value in options.as_dict().items()
         if value is not False and value != getattr(given, name)
         for word in _as_typed(name, value)
     ]

@@ -17,9 +17,9 @@ ID_TYPES = (torch.int64, torch.int32, torch.int16, torch.uint32, torch.uint16, t
 
 def goldfish(
     input_ids: torch.Tensor,
-    k: int = 4,
+    k: int = _engine.defaults["goldfish_one_in"],
     *,
-    context: int = 13,
+    context: int = _engine.defaults["goldfish_context"],
     labels: torch.Tensor | None = None,
     attention_mask: torch.Tensor | None = None,
     position_ids: torch.Tensor | None = None,

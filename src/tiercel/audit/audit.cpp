@@ -16,10 +16,15 @@ namespace {
 
 constexpr int64_t kMostSample = 1'000;
 
-TrainOptions base_options(TrainOptions options, const AuditOptions& audit) {
-  options.model = audit.base;
-  options.adapter = audit.base_adapter;
+InferenceOptions base_options(InferenceOptions options, const AuditOptions& audit) {
+  options.model = audit.base.model;
+  options.adapter = audit.base.adapter;
   return options;
+}
+
+Settings settings_of(const InferenceOptions& options, const AuditOptions& audit) {
+  return resolve_inference_settings(options, {.seq_len = audit.seq_len, .holdout = audit.holdout},
+                                    1);
 }
 
 /// What both the model and its base can take.
@@ -28,26 +33,27 @@ struct ModelLimits {
   int64_t vocabulary = 0;
 };
 
-ModelLimits limits_of(const TrainOptions& options, const AuditOptions& audit) {
-  const ModelConfig model = resolve_settings(options, 1).model;
+ModelLimits limits_of(const InferenceOptions& options, const AuditOptions& audit) {
+  const ModelConfig model = settings_of(options, audit).model;
   const ModelConfig base =
-      audit.base.empty() ? model : resolve_settings(base_options(options, audit), 1).model;
+      audit.base.model.empty() ? model : settings_of(base_options(options, audit), audit).model;
   return {std::min(model.max_positions, base.max_positions),
           std::min(model.vocabulary, base.vocabulary)};
 }
 
-TrainedRun trained_run(const TrainOptions& options) {
+TrainedRun trained_run(const InferenceOptions& options) {
   return TrainedRun::read(options.adapter.empty() ? options.model : options.adapter);
 }
 
-int64_t choose_row_length(const TrainOptions& options, const AuditOptions& audit, int64_t limit) {
+int64_t choose_row_length(const InferenceOptions& options, const AuditOptions& audit,
+                          int64_t limit) {
   const int64_t shortest = audit.start_tokens + 1 + audit.suffix_tokens;
   const int64_t trained = trained_run(options).row_length;
   const int64_t length =
-      options.seq_len.value_or(shortest <= trained && trained <= limit
-                                   ? trained
-                                   : std::max(default_row_length(audit.data.tokens, limit),
-                                              default_row_length(audit.control.tokens, limit)));
+      audit.seq_len.value_or(shortest <= trained && trained <= limit
+                                 ? trained
+                                 : std::max(default_row_length(audit.data.tokens, limit),
+                                            default_row_length(audit.control.tokens, limit)));
   if (length >= shortest) return length;
   throw UserError(
       "a row of {} tokens has no room for a prompt and a suffix of {}. Give a smaller --suffix{}.",
@@ -63,8 +69,8 @@ Canaries read_canaries(const AuditOptions& audit) {
 }
 
 /// Planting canaries sets the held-out share apart before the run, so then only their list knows.
-BatchOptions rows_as_trained(const TrainOptions& options, const AuditOptions& audit) {
-  BatchOptions rows = resolve_settings(options, 1).batches;
+BatchOptions rows_as_trained(const InferenceOptions& options, const AuditOptions& audit) {
+  BatchOptions rows = settings_of(options, audit).batches;
   const std::optional<HeldOutSplit> split =
       audit.canaries.empty() ? trained_run(options).split : read_canaries(audit).split;
   if (split) split->impose_on(rows);
@@ -87,7 +93,7 @@ ScoredSet open_set(const char* name, const AuditedData& source, const RecordOpti
 
 Evidence read_records(const AuditOptions& audit, const BatchOptions& rows, Observer& observer) {
   const Progress progress = paced([&](double share) { observer.progress("indexing", share); });
-  const bool has_base = !audit.base.empty();
+  const bool has_base = !audit.base.model.empty();
   RecordOptions options{rows, audit.suffix_tokens, audit.start_tokens, audit.stop_ids};
   Evidence evidence{.data = open_set("the data", audit.data, options, has_base, progress)};
   if (rows.holdout > 0) {
@@ -114,8 +120,8 @@ Evidence read_records(const AuditOptions& audit, const BatchOptions& rows, Obser
   return evidence;
 }
 
-double score_evidence(const TrainOptions& options, const InferenceSite& site, Evidence& evidence,
-                      std::vector<RecordScore> ScoredSet::*scores) {
+double score_evidence(const InferenceOptions& options, const InferenceSite& site,
+                      Evidence& evidence, std::vector<RecordScore> ScoredSet::*scores) {
   std::vector<SetToScore> sets;
   for (ScoredSet* scored : {&evidence.data, &evidence.control, &evidence.candidates}) {
     if (*scored) sets.push_back({*scored->set, scored->*scores});
@@ -125,7 +131,7 @@ double score_evidence(const TrainOptions& options, const InferenceSite& site, Ev
 
 }  // namespace
 
-void check_audit(const TrainOptions& options, const AuditOptions& audit) {
+void check_audit(const InferenceOptions& options, const AuditOptions& audit) {
   if (audit.suffix_tokens < 1) throw UserError("--suffix cannot be 0. It must be 1 or more.");
   if (audit.sample < 0 || audit.sample > kMostSample) {
     throw UserError("--sample cannot be {}. It must be from 0 to {}.", audit.sample, kMostSample);
@@ -137,41 +143,41 @@ void check_audit(const TrainOptions& options, const AuditOptions& audit) {
   rows_as_trained(options, audit);
 }
 
-LeastMemory least_for_audit(const TrainOptions& given, const AuditOptions& audit,
+LeastMemory least_for_audit(const InferenceOptions& options, const AuditOptions& audit,
                             const JobOutline& outline) {
-  const int64_t positions = limits_of(given, audit).positions;
-  TrainOptions options = given;
-  options.seq_len = choose_row_length(given, audit, positions);
-  if (audit.data.tokens.empty() && !given.seq_len &&
-      options.seq_len != trained_run(given).row_length) {
-    options.seq_len = std::clamp(round_up(outline.longest_whole, kRowLengthMultiple),
-                                 *options.seq_len, positions);
+  const int64_t positions = limits_of(options, audit).positions;
+  int64_t length = choose_row_length(options, audit, positions);
+  if (audit.data.tokens.empty() && !audit.seq_len && length != trained_run(options).row_length) {
+    length = std::clamp(round_up(outline.longest_whole, kRowLengthMultiple), length, positions);
   }
-  std::vector<LeastMemory> passes{least_for_evaluation(options, outline)};
-  if (!audit.base.empty()) {
-    passes.push_back(least_for_evaluation(base_options(options, audit), outline));
+  const RowOptions rows{.seq_len = length};
+  std::vector<LeastMemory> passes{least_for_evaluation(options, rows, outline)};
+  if (!audit.base.model.empty()) {
+    passes.push_back(least_for_evaluation(base_options(options, audit), rows, outline));
   }
   // The control has a sample too.
   const int64_t count = std::min(2 * audit.sample, outline.examples);
-  if (count > 0) passes.push_back(least_for_samples(options, audit.suffix_tokens, count));
+  if (count > 0) passes.push_back(least_for_samples(options, length, audit.suffix_tokens, count));
   return std::ranges::max(passes, {}, &LeastMemory::bytes);
 }
 
-std::string audit(const TrainOptions& given, const InferenceSite& site, const AuditOptions& audit) {
+std::string audit(const InferenceOptions& options, const InferenceSite& site,
+                  const AuditOptions& audit) {
   TIERCEL_ASSERT(site.job.ranks() == 1);
-  TIERCEL_ASSERT(audit.control.tokens.empty() || given.holdout.value_or(0) == 0);
-  check_audit(given, audit);
-  const ModelLimits limits = limits_of(given, audit);
-  TrainOptions options = given;
-  options.seq_len = choose_row_length(given, audit, limits.positions);
-  const TrainOptions base = base_options(options, audit);
+  TIERCEL_ASSERT(audit.control.tokens.empty() || audit.holdout.value_or(0) == 0);
+  check_audit(options, audit);
+  const ModelLimits limits = limits_of(options, audit);
+  const InferenceOptions base = base_options(options, audit);
 
   BatchOptions rows = rows_as_trained(options, audit);
+  rows.row_length = choose_row_length(options, audit, limits.positions);
   rows.vocabulary = limits.vocabulary;
   Evidence evidence = read_records(audit, rows, site.observer);
   if (audit.fetch_weights) audit.fetch_weights();
   // Damage there is to be found now, and not after the first model's passes.
-  if (!audit.base.empty()) open_starting_weights(base, resolve_model(base), [](const auto&) {});
+  if (!audit.base.model.empty()) {
+    open_starting_weights(base.weights(), resolve_model(audit.base), [](const auto&) {});
+  }
 
   // It is the shorter job, and may well need the larger budget.
   if (audit.sample > 0 && std::ranges::any_of(evidence.data.set->records(), &Record::is_judged)) {
@@ -182,7 +188,7 @@ std::string audit(const TrainOptions& given, const InferenceSite& site, const Au
   }
   site.observer.note(fmt::format("Scoring every record, in rows of {} tokens.", rows.row_length));
   evidence.seconds = score_evidence(options, site, evidence, &ScoredSet::scores);
-  if (!audit.base.empty()) {
+  if (!audit.base.model.empty()) {
     site.observer.note("Scoring them with the base model.");
     score_evidence(base, site, evidence, &ScoredSet::base_scores);
   }

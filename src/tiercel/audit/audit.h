@@ -7,7 +7,7 @@
 
 #include "tiercel/audit/compression.h"
 #include "tiercel/engine/inference_site.h"
-#include "tiercel/job/train_options.h"
+#include "tiercel/job/inference_options.h"
 #include "tiercel/plan/budget/least_memory.h"
 
 namespace tiercel {
@@ -22,9 +22,10 @@ struct AuditedData {
 
 struct AuditOptions {
   AuditedData data;
-  AuditedData control;         ///< Text that the model has not seen. A `holdout` gives one too.
-  std::filesystem::path base;  ///< The model before fine-tuning, with the same tokenizer.
-  std::filesystem::path base_adapter;
+  AuditedData control;             ///< Text that the model has not seen.
+  std::optional<double> holdout;   ///< Instead: the share of `data` that training left out.
+  std::optional<int64_t> seq_len;  ///< As in training, if unset.
+  ModelPaths base;                 ///< The model before fine-tuning, with the same tokenizer.
   std::filesystem::path canaries;  ///< The list that training wrote.
 
   int64_t suffix_tokens = 50;
@@ -44,16 +45,16 @@ struct AuditOptions {
 };
 
 /// Throws the UserError that `audit` would for the options, without opening weights or data.
-void check_audit(const TrainOptions& options, const AuditOptions& audit);
+void check_audit(const InferenceOptions& options, const AuditOptions& audit);
 
 /// What the largest of the audit's passes will need, beside its records. It opens no weights.
-LeastMemory least_for_audit(const TrainOptions& options, const AuditOptions& audit,
+LeastMemory least_for_audit(const InferenceOptions& options, const AuditOptions& audit,
                             const JobOutline& outline);
 
 /// Measures what `options.model` has memorized of the data, on a single rank and within the
-/// budgets, and returns the findings as JSON. `options.tokens` plays no part. The observer gets a
-/// `note` before each model is loaded.
-std::string audit(const TrainOptions& options, const InferenceSite& site,
+/// budgets, and returns the findings as JSON. The observer gets a `note` before each model is
+/// loaded.
+std::string audit(const InferenceOptions& options, const InferenceSite& site,
                   const AuditOptions& audit);
 
 }  // namespace tiercel

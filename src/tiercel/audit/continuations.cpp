@@ -9,9 +9,6 @@
 namespace tiercel {
 namespace {
 
-/// Each token of them all takes one pass over the weights.
-constexpr int64_t kSequencesPerPass = 32;
-
 int64_t common_subsequence_length(const TokenIds& first, const TokenIds& second) {
   std::vector<int64_t> lengths(second.size() + 1);
   for (const int32_t id : first) {
@@ -25,7 +22,7 @@ int64_t common_subsequence_length(const TokenIds& first, const TokenIds& second)
   return lengths.back();
 }
 
-TrainOptions decoding_options(TrainOptions options) {
+InferenceOptions decoding_options(InferenceOptions options) {
   options.batch_size = options.batch_size.value_or(kSequencesPerPass);
   return options;
 }
@@ -36,7 +33,8 @@ GenerationOptions greedy(int64_t length) {
 
 }  // namespace
 
-std::vector<Continuation> continue_samples(const TrainOptions& options, const InferenceSite& site,
+std::vector<Continuation> continue_samples(const InferenceOptions& options,
+                                           const InferenceSite& site,
                                            std::span<const RecordSet* const> sets, int64_t count) {
   std::vector<Continuation> sample;
   std::vector<TokenIds> prompts;
@@ -64,9 +62,10 @@ std::vector<Continuation> continue_samples(const TrainOptions& options, const In
   return sample;
 }
 
-LeastMemory least_for_samples(const TrainOptions& options, int64_t suffix_tokens, int64_t count) {
+LeastMemory least_for_samples(const InferenceOptions& options, int64_t row_length,
+                              int64_t suffix_tokens, int64_t count) {
   return least_for_generation(decoding_options(options), greedy(suffix_tokens), count,
-                              options.seq_len.value() - suffix_tokens);
+                              row_length - suffix_tokens);
 }
 
 }  // namespace tiercel

@@ -115,7 +115,7 @@ void add_piece(const SetToScore& owner, Range piece, const RowScores& given, int
 
 }  // namespace
 
-double score_records(const TrainOptions& options, const InferenceSite& site,
+double score_records(const InferenceOptions& options, const InferenceSite& site,
                      std::span<const SetToScore> sets) {
   const AuditRows rows(sets);
   const ScoreSink sink = [&](const RowScores& given) {
@@ -123,7 +123,8 @@ double score_records(const TrainOptions& options, const InferenceSite& site,
       add_piece(owner, piece, given, column);
     });
   };
-  return score_rows(options, site, rows, sink).seconds;
+  const int64_t row_length = sets.front().set.options().rows.row_length;
+  return score_rows(options, site, row_length, rows, sink).seconds;
 }
 
 }  // namespace tiercel

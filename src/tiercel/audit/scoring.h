@@ -4,7 +4,7 @@
 
 #include "tiercel/audit/records.h"
 #include "tiercel/engine/inference_site.h"
-#include "tiercel/job/train_options.h"
+#include "tiercel/job/inference_options.h"
 
 namespace tiercel {
 
@@ -31,7 +31,7 @@ struct SetToScore {
 /// Loads the model once, and passes every row of the sets through it. Greedy decoding gives a
 /// suffix exactly if each of its tokens is the likeliest after the true ones, so that one pass
 /// decides extraction. Returns the seconds that the passes took.
-double score_records(const TrainOptions& options, const InferenceSite& site,
+double score_records(const InferenceOptions& options, const InferenceSite& site,
                      std::span<const SetToScore> sets);
 
 }  // namespace tiercel

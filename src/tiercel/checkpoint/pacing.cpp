@@ -9,8 +9,6 @@
 namespace tiercel {
 namespace {
 
-constexpr double kDefaultIntervalSeconds = 30 * 60;
-
 /// For removing scratch and ending the processes: a share of the time, within bounds.
 constexpr double kExitShare = 0.02;
 constexpr double kLeastExitSeconds = 2;
@@ -23,7 +21,7 @@ SavePacing::SavePacing(const CheckpointOptions& options)
       exit_seconds_(std::clamp(kExitShare * seconds_left(), kLeastExitSeconds, kMostExitSeconds)) {}
 
 double SavePacing::interval_seconds() const {
-  return options_.every_seconds.value_or(kDefaultIntervalSeconds);
+  return options_.every_seconds.value_or(kDefaultSaveIntervalSeconds);
 }
 
 double SavePacing::seconds_left() const {

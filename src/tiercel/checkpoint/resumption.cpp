@@ -77,7 +77,7 @@ void check_content(const TrainOptions& options, int ranks) {
   const std::optional<OutputFiles> outputs = outputs_of_run(options, ranks);
   if (outputs) CheckpointFolder(options.out).require_usable(options.checkpoints.every_steps != 0);
   if (!continues_in_place(options)) {
-    check_output(options);
+    check_output(options.output());
     if (!options.overwrite && !CheckpointFolder(options.out).steps().empty()) {
       throw UserError(
           "{} holds the checkpoints of an earlier run. Continue that with --resume, choose another "
@@ -108,7 +108,9 @@ const TrainOptions& with_saves_finished(const TrainOptions& options, Communicato
                                         Observer& observer) {
   for (const bool is_turn : {job.rank() == 0, job.rank() != 0}) {
     refuse_together(job, [&] {
-      if (is_turn) finish_saves(options, [&](const std::string& text) { observer.note(text); });
+      if (!is_turn) return;
+      finish_saves(options.paths(), options.out, options.overwrite && !options.checkpoints.resume,
+                   [&](const std::string& text) { observer.note(text); });
     });
   }
   return options;

@@ -2,12 +2,15 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
+#include <any>
 #include <charconv>
 #include <nlohmann/json.hpp>
 #include <sstream>
 
 #include "tiercel/checkpoint/finder.h"
 #include "tiercel/comm/agreement.h"
+#include "tiercel/job/kept_options.h"
 #include "tiercel/model/json_object.h"
 #include "tiercel/model/weights/adapter_config.h"
 #include "tiercel/output/failure.h"
@@ -16,6 +19,9 @@ namespace tiercel {
 namespace {
 
 namespace fs = std::filesystem;
+
+/// Stored like an option, though no command line gives it.
+constexpr const char* kTokenRows = "lora.token_rows";
 
 std::optional<StoredRun> read_run(const fs::path& manifest, const fs::path& source,
                                   const fs::path& model_files) {
@@ -64,10 +70,10 @@ OptionTexts options_of(const StoredRun& run) {
   if (options.contains("--steps")) options.erase("--epochs");
   if (const auto rows = facts.find("the trained tokens");
       rows != facts.end() && !rows->second.empty()) {
-    options["lora.token_rows"] = rows->second;
+    options[kTokenRows] = rows->second;
   }
   if (const DType dtype = run.manifest.save_dtype; !run.manifest.save_dtype_is_inherited) {
-    options["--save-dtype"] = dtype == DType::f32 ? "fp32" : dtype == DType::f16 ? "fp16" : "bf16";
+    options["--save-dtype"] = word_for(kSaveDtypes, dtype);
   }
   // A run that does not say has passed that check already.
   options.emplace("--allow-truncation", "on");
@@ -85,6 +91,17 @@ bool parse_option(const std::string& text, Number& number) {
   return error == std::errc() && end == text.data() + text.size();
 }
 
+bool parse_option(const std::string& text, bool& flag) {
+  flag = text == "on";
+  return flag || text == "off";
+}
+
+/// Steps, or seconds as in "30s".
+bool parse_option(const std::string& text, std::variant<int64_t, double>& length) {
+  if (!text.ends_with('s')) return parse_option(text, length.emplace<int64_t>());
+  return parse_option(text.substr(0, text.size() - 1), length.emplace<double>());
+}
+
 bool parse_option(const std::string& text, std::string& word) {
   word = text;
   return true;
@@ -99,85 +116,83 @@ bool parse_option(const std::string& text, std::vector<Item>& items) {
   return true;
 }
 
+bool parse_option(const std::string& text, std::pair<double, double>& pair) {
+  std::vector<double> both;
+  if (!parse_option(text, both) || both.size() != 2) return false;
+  pair = {both[0], both[1]};
+  return true;
+}
+
 template <typename Value>
 bool parse_option(const std::string& text, std::optional<Value>& value) {
   return parse_option(text, value.emplace());
 }
 
+/// Gives each kept option that still has its default the value that is stored for it.
 class OptionTaker {
  public:
-  explicit OptionTaker(const OptionTexts& stored) : stored_(stored) {}
+  explicit OptionTaker(OptionTexts stored) : stored_(std::move(stored)) {
+    const auto note = [&](const char* name, const auto& field, const auto&... /*words*/) {
+      defaults_[name] = field;
+    };
+    TrainOptions unset;
+    visit_kept_options(unset, note);
+  }
+
+  template <typename Field>
+  void operator()(const char* name, Field& field) {
+    if (!is_default(name, field)) return;
+    take(flag_of(name), [&](const std::string& text) { return parse_option(text, field); });
+  }
+
+  template <typename Field, typename Value, size_t Count>
+  void operator()(const char* name, Field& field, const Words<Value, Count>& words) {
+    if (!is_default(name, field)) return;
+    take(flag_of(name), [&](const std::string& text) {
+      const std::optional<Value> value = meaning_of(words, text);
+      if (value) field = *value;
+      return value.has_value();
+    });
+  }
 
   template <typename Parse>
-  void with(const std::string& name, bool is_open, Parse parse) {
-    const auto found = stored_.find(name);
-    if (!is_open || found == stored_.end()) return;
+  void take(const std::string& flag, Parse parse) {
+    const auto found = stored_.find(flag);
+    if (found == stored_.end()) return;
     if (!parse(found->second)) {
-      throw UserError("the run to resume has {} {}, which cannot be read. Give that option.", name,
+      throw UserError("the run to resume has {} {}, which cannot be read. Give that option.", flag,
                       printable(found->second));
     }
     taken.insert(*found);
   }
 
-  template <typename Value>
-  void operator()(const std::string& name, Value& field, const Value& unset = {}) {
-    with(name, field == unset, [&](const std::string& text) { return parse_option(text, field); });
-  }
-
-  template <typename Field>
-  void choice(const std::string& name, Field& field, const Field& unset,
-              const std::map<std::string, Field>& words) {
-    with(name, field == unset, [&](const std::string& text) {
-      if (words.contains(text)) field = words.at(text);
-      return words.contains(text);
-    });
-  }
-
-  void flag(const std::string& name, bool& field, bool when_on = true) {
-    choice(name, field, !when_on, {{"on", when_on}, {"off", !when_on}});
-  }
-
   OptionTexts taken;
 
  private:
-  const OptionTexts& stored_;
+  static std::string flag_of(std::string name) {
+    std::ranges::replace(name, '_', '-');
+    return "--" + name;
+  }
+
+  template <typename Field>
+  bool is_default(const char* name, const Field& field) const {
+    return field == std::any_cast<const Field&>(defaults_.at(name));
+  }
+
+  OptionTexts stored_;
+  std::map<std::string, std::any> defaults_;
 };
 
-void take_optimizer(OptionTaker& take, TrainOptions& options) {
-  const OptimizerSettings unset;
-  OptimizerSettings& own = options.optimizer;
-  take("--lr", own.learning_rate);
-  take("--min-lr", own.min_learning_rate, unset.min_learning_rate);
-  if (!options.warmup_share) take("--warmup", own.warmup_steps, unset.warmup_steps);
-  take.choice("--schedule", own.schedule, unset.schedule,
-              {{"cosine", LearningRateSchedule::cosine},
-               {"linear", LearningRateSchedule::linear},
-               {"constant", LearningRateSchedule::constant}});
-  take("--weight-decay", own.weight_decay, unset.weight_decay);
-  take("--clip", own.clip, unset.clip);
-  take.with("--betas", own.beta1 == unset.beta1 && own.beta2 == unset.beta2,
-            [&](const std::string& text) {
-              std::vector<double> betas;
-              if (!parse_option(text, betas) || betas.size() != 2) return false;
-              own.beta1 = betas[0];
-              own.beta2 = betas[1];
-              return true;
-            });
-  take("--eps", own.epsilon, unset.epsilon);
-  take.choice(
-      "--moments", own.moments, unset.moments,
-      {{"fp32", MomentFormat::fp32}, {"bf16", MomentFormat::bf16}, {"int8", MomentFormat::int8}});
-}
-
-void take_saving(OptionTaker& take, TrainOptions& options) {
-  CheckpointOptions& own = options.checkpoints;
-  take.with("--save-every", !own.every_steps && !own.every_seconds, [&](const std::string& text) {
-    return text.ends_with('s') ? parse_option(text.substr(0, text.size() - 1), own.every_seconds)
-                               : parse_option(text, own.every_steps);
-  });
-  take("--keep-checkpoints", own.keep, CheckpointOptions{}.keep);
-  take.choice("--save-dtype", options.save_dtype, {},
-              {{"fp32", DType::f32}, {"bf16", DType::bf16}, {"fp16", DType::f16}});
+/// Leaves out what would contradict the options that are given.
+OptionTexts left_open(OptionTexts stored, const TrainOptions& options) {
+  if (options.steps) stored.erase("--epochs");
+  if (options.epochs) stored.erase("--steps");
+  if (!options.eval_tokens.empty()) {
+    stored.erase("--holdout");
+  } else if (!options.holdout && !stored.contains("--holdout")) {
+    stored.erase("--eval-every");
+  }
+  return stored;
 }
 
 }  // namespace
@@ -194,30 +209,12 @@ std::optional<StoredRun> find_stored_run(const TrainOptions& options) {
 }
 
 OptionTexts take_options(const OptionTexts& stored, TrainOptions& options) {
-  OptionTaker take(stored);
-  take.flag("--from-scratch", options.from_scratch);
-  if (!options.steps && !options.epochs) {
-    take("--steps", options.steps);
-    take("--epochs", options.epochs);
+  OptionTaker taker(left_open(stored, options));
+  visit_kept_options(options, taker);
+  if (std::vector<int64_t>& rows = options.lora.token_rows; rows.empty()) {
+    taker.take(kTokenRows, [&](const std::string& text) { return parse_option(text, rows); });
   }
-  take("--seq-len", options.seq_len);
-  take("--batch-size", options.batch_size);
-  take.flag("--no-shuffle", options.shuffle, false);
-  take("--seed", options.seed);
-  take.flag("--allow-truncation", options.allow_truncation);
-  take("--lora", options.lora.rank);
-  take("--lora-alpha", options.lora.alpha);
-  take("--lora-targets", options.lora.targets);
-  take("lora.token_rows", options.lora.token_rows);
-  take.choice("--precision", options.precision, TrainOptions{}.precision,
-              {{"bf16", DType::bf16}, {"fp32", DType::f32}});
-  if (options.eval_tokens.empty()) take("--holdout", options.holdout);
-  if (options.holdout || !options.eval_tokens.empty()) take("--eval-every", options.eval_every);
-  take("--goldfish", options.goldfish);
-  take("--goldfish-context", options.goldfish_context);
-  take_optimizer(take, options);
-  take_saving(take, options);
-  return take.taken;
+  return taker.taken;
 }
 
 TrainOptions with_stored_options(TrainOptions options, Communicator& job, Observer& observer) {

@@ -5,8 +5,6 @@
 namespace tiercel {
 namespace {
 
-constexpr double kLostShareWithoutAsking = 0.05;
-
 /// "record 7 (chats.jsonl, line 9)". A token file that a C++ program wrote may name no files.
 std::string name_record(const TokenFile& file, const Document& document) {
   using Json = nlohmann::json;

@@ -7,8 +7,10 @@
 
 namespace tiercel {
 
+inline constexpr double kLostShareWithoutAsking = 0.05;
+
 /// Whether more targets are lost than the user would expect without being asked: any at all, or
-/// over 5% in rows whose length the user gave.
+/// over that share in rows whose length the user gave.
 bool needs_consent_to_truncate(const DataCounts& counts, const BatchOptions& options);
 
 std::string describe_truncation(const DataCounts& counts, int64_t row_length);

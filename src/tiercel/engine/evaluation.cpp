@@ -14,6 +14,10 @@ namespace {
 /// More in a pass would only lengthen its schedule: these hide the weights' reads amply.
 constexpr int64_t kMostMicroBatches = 32;
 
+Side evaluated_side(const BatchOptions& rows) {
+  return rows.holdout > 0 ? Side::held_out : Side::training;
+}
+
 int64_t most_pass_rows(const InferenceRun& run) {
   const BatchOptions& batches = run.settings().batches;
   const Grid grid{run.settings().grid};
@@ -21,7 +25,7 @@ int64_t most_pass_rows(const InferenceRun& run) {
   return std::min(batches.batch_rows, micro_batches * run.micro_batch_rows(batches.row_length));
 }
 
-Evaluation score(InferenceRun& run, const TrainOptions& options, const InferenceSite& site,
+Evaluation score(InferenceRun& run, const InferenceOptions& options, const InferenceSite& site,
                  const Batches& rows, const ScoreSink& sink) {
   const Settings& settings = run.settings();
   if (site.job.ranks() > 1) {
@@ -47,30 +51,37 @@ Evaluation score(InferenceRun& run, const TrainOptions& options, const Inference
 
 }  // namespace
 
-Evaluation evaluate(const TrainOptions& options, const InferenceSite& site) {
-  InferenceRun run(options, site);
+Evaluation evaluate(const InferenceOptions& options, const InferenceSite& site,
+                    const RowOptions& data) {
+  InferenceRun run(options, data, site);
   std::unique_ptr<Batches> rows;
   refuse_together(site.job, [&] {
     const Warn warn = [&](const std::string& message) {
       if (site.job.rank() == 0) site.observer.warning(message);
     };
-    const Side side = run.settings().batches.holdout > 0 ? Side::held_out : Side::training;
-    rows = open_batches(options.tokens, single_rows(run.settings().batches, side), warn);
+    const BatchOptions& batches = run.settings().batches;
+    rows = open_batches(data.tokens, single_rows(batches, evaluated_side(batches)), warn);
   });
   return score(run, options, site, *rows, {});
 }
 
-Evaluation score_rows(const TrainOptions& options, const InferenceSite& site, const Batches& rows,
-                      const ScoreSink& sink) {
-  InferenceRun run(options, site);
+void check_evaluation(const InferenceOptions& options, const RowOptions& data, int ranks) {
+  const BatchOptions rows = resolve_inference_settings(options, data, ranks).batches;
+  if (!data.tokens.empty()) open_batches(data.tokens, one_pass(rows, evaluated_side(rows)), {});
+}
+
+Evaluation score_rows(const InferenceOptions& options, const InferenceSite& site, int64_t seq_len,
+                      const Batches& rows, const ScoreSink& sink) {
+  InferenceRun run(options, {.seq_len = seq_len}, site);
   return score(run, options, site, rows, sink);
 }
 
-LeastMemory least_for_evaluation(const TrainOptions& given, const JobOutline& outline) {
-  const TrainOptions options = with_outlined_rows(given, outline);
+LeastMemory least_for_evaluation(const InferenceOptions& options, RowOptions data,
+                                 const JobOutline& outline) {
+  data.seq_len = outlined_row_length(options.model, data, outline);
   const auto alone = make_single_process();
   Observer silent;
-  InferenceRun run(options, {*alone, silent}, outline);
+  InferenceRun run(options, data, {*alone, silent}, outline);
   const TrainingJob job = run.job(most_pass_rows(run), run.settings().batches.row_length);
   const ScorePorts ports;
   return run.least_memory(

@@ -51,20 +51,19 @@ Checkpoint find(const fs::path& folder, Observer& observer) {
 
 }  // namespace
 
-int64_t export_checkpoint(const TrainOptions& options, Observer& observer) {
-  finish_saves(options, [&](const std::string& message) { observer.note(message); });
-  check_output(options);
-  const Checkpoint checkpoint = find(options.model, observer);
-  check_model_output({.model = checkpoint.folder / kModelFilesName,
-                      .out = options.out,
-                      .overwrite = options.overwrite});
-  if (std::error_code absent;
-      equivalent(checkpoint.folder / kModelFilesName, options.out, absent)) {
-    throw UserError("{} is a part of the checkpoint. Choose another --out.", options.out.string());
+int64_t export_checkpoint(const ExportOptions& options, Observer& observer) {
+  const OutputOptions& output = options.output;
+  finish_saves({.model = options.checkpoint}, output.out, output.overwrite,
+               [&](const std::string& message) { observer.note(message); });
+  check_output(output);
+  const Checkpoint checkpoint = find(options.checkpoint, observer);
+  check_model_output({.model = checkpoint.folder / kModelFilesName}, output);
+  if (std::error_code absent; equivalent(checkpoint.folder / kModelFilesName, output.out, absent)) {
+    throw UserError("{} is a part of the checkpoint. Choose another --out.", output.out.string());
   }
   ModelFolderOptions folder{.source = checkpoint.folder / kModelFilesName,
-                            .target = options.out,
-                            .dtype = options.save_dtype.value_or(checkpoint.manifest.save_dtype),
+                            .target = output.out,
+                            .dtype = output.save_dtype.value_or(checkpoint.manifest.save_dtype),
                             .centring = centring_in(checkpoint.manifest.facts)};
   keep_canary_id(folder.source, folder);
   ModelConfig config = read_model_config(folder.source);

@@ -1,13 +1,19 @@
 #pragma once
 
+#include <cstdint>
+#include <filesystem>
+
 #include "tiercel/job/observer.h"
-#include "tiercel/job/train_options.h"
+#include "tiercel/job/shared_options.h"
 
 namespace tiercel {
 
-/// Writes the checkpoint `options.model`, or the newest whole one of the run there, as a Hugging
-/// Face or peft folder in `options.out`, a few rows at a time. Of the other options, `overwrite`
-/// and `save_dtype` count. Returns the checkpoint's step.
-int64_t export_checkpoint(const TrainOptions& options, Observer& observer);
+struct ExportOptions {
+  std::filesystem::path checkpoint;  ///< Its folder, or a run's `out` for the newest whole one.
+  OutputOptions output;
+};
+
+/// Writes the checkpoint as a Hugging Face or peft folder, a few rows at a time. Returns its step.
+int64_t export_checkpoint(const ExportOptions& options, Observer& observer);
 
 }  // namespace tiercel

@@ -34,7 +34,7 @@ std::filesystem::path default_scratch(const std::filesystem::path& out) {
 }  // namespace
 
 std::string forecast(const TrainOptions& options, Communicator& job, Observer& observer) {
-  const OpenedDevice device = open_device(options, job, observer);
+  const OpenedDevice device = open_device(options.device, options.resources(), job, observer);
   const int threads = options.threads.value_or(default_threads());
   WarningQueue warnings(observer);
   StoreOptions paths{.paths = options.offload,

@@ -161,32 +161,34 @@ class Generator {
 
 }  // namespace
 
-void check_generation(const TrainOptions& options, const GenerationOptions& generation,
+void check_generation(const InferenceOptions& options, const GenerationOptions& generation,
                       std::span<const TokenIds> prompts) {
   if (generation.max_tokens < 1) {
     throw UserError("--max-tokens cannot be {}. It must be 1 or more.", generation.max_tokens);
   }
   const Sampler checked(generation.sampling);
-  const ModelConfig model = resolve_settings(options, 1).model;
+  const ModelConfig model = resolve_inference_settings(options, {}, 1).model;
   for (const TokenIds& prompt : prompts) check_prompt(prompt, model);
 }
 
-std::vector<TokenIds> generate(const TrainOptions& options, const InferenceSite& site,
+std::vector<TokenIds> generate(const InferenceOptions& options, const InferenceSite& site,
                                const GenerationOptions& generation,
                                std::span<const TokenIds> prompts) {
   if (site.job.ranks() > 1) throw UserError("generation runs in one process. Start just one.");
-  finish_inputs_saves(options, [&](const std::string& message) { site.observer.note(message); });
+  finish_inputs_saves(options.paths(),
+                      [&](const std::string& message) { site.observer.note(message); });
   check_generation(options, generation, prompts);
   if (prompts.empty()) return {};
-  InferenceRun run(options, site);
+  InferenceRun run(options, {}, site);
   return Generator(run, generation, options.seed, prompts).run();
 }
 
-LeastMemory least_for_generation(const TrainOptions& options, const GenerationOptions& generation,
-                                 int64_t count, int64_t longest) {
+LeastMemory least_for_generation(const InferenceOptions& options,
+                                 const GenerationOptions& generation, int64_t count,
+                                 int64_t longest) {
   const auto alone = make_single_process();
   Observer silent;
-  InferenceRun run(options, {*alone, silent}, {});
+  InferenceRun run(options, {}, {*alone, silent}, {});
   std::vector<TokenIds> prompts(count);
   prompts.at(0).resize(std::clamp<int64_t>(longest, 1, run.settings().model.max_positions - 1));
   return Generator(run, generation, options.seed, prompts).least_memory();

@@ -8,7 +8,7 @@
 
 #include "tiercel/engine/inference_site.h"
 #include "tiercel/engine/sampling.h"
-#include "tiercel/job/train_options.h"
+#include "tiercel/job/inference_options.h"
 #include "tiercel/plan/budget/least_memory.h"
 
 namespace tiercel {
@@ -26,18 +26,19 @@ struct GenerationOptions {
 };
 
 /// Throws the UserError that `generate` would for these, without opening the model's weights.
-void check_generation(const TrainOptions& options, const GenerationOptions& generation,
+void check_generation(const InferenceOptions& options, const GenerationOptions& generation,
                       std::span<const TokenIds> prompts);
 
 /// The continuation of each prompt by `options.model`, on a single rank. Up to `options.batch_size`
 /// sequences share each pass over the weights. The prompts are read once, into a cache of keys and
 /// values that is placed within the budgets like the weights.
-std::vector<TokenIds> generate(const TrainOptions& options, const InferenceSite& site,
+std::vector<TokenIds> generate(const InferenceOptions& options, const InferenceSite& site,
                                const GenerationOptions& generation,
                                std::span<const TokenIds> prompts);
 
 /// What `generate` will need for `count` prompts of up to `longest` tokens. It opens no weights.
-LeastMemory least_for_generation(const TrainOptions& options, const GenerationOptions& generation,
-                                 int64_t count, int64_t longest);
+LeastMemory least_for_generation(const InferenceOptions& options,
+                                 const GenerationOptions& generation, int64_t count,
+                                 int64_t longest);
 
 }  // namespace tiercel

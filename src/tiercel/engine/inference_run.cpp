@@ -73,15 +73,17 @@ Windows choose_windows(const RecipePlacer& placer, const TrainingJob& job, const
 
 }  // namespace
 
-InferenceRun::InferenceRun(const TrainOptions& options, const InferenceSite& site)
+InferenceRun::InferenceRun(const InferenceOptions& options, const RowOptions& rows,
+                           const InferenceSite& site)
     : options_(options),
       job_(site.job),
       observer_(site.observer),
-      opened_(site.device == nullptr ? open_device(options, job_, observer_)
-                                     : OpenedDevice{nullptr, site.device->description()}),
+      opened_(site.device == nullptr
+                  ? open_device(options.device, options.resources, job_, observer_)
+                  : OpenedDevice{nullptr, site.device->description()}),
       device_(site.device != nullptr ? site.device : opened_.gpu.get()),
-      threads_(options.threads.value_or(default_threads())) {
-  refuse_together(job_, [&] { open_files(); });
+      threads_(options.resources.threads.value_or(default_threads())) {
+  refuse_together(job_, [&] { open_files(rows); });
   warnings_.deliver();
   const Grid grid{settings_.grid, job_.rank()};
   job_.form_grid(grid.shape);
@@ -89,10 +91,10 @@ InferenceRun::InferenceRun(const TrainOptions& options, const InferenceSite& sit
   shard_state();
 }
 
-InferenceRun::InferenceRun(const TrainOptions& options, const InferenceSite& site,
-                           const JobOutline& outline)
+InferenceRun::InferenceRun(const InferenceOptions& options, const RowOptions& rows,
+                           const InferenceSite& site, const JobOutline& outline)
     : options_(options), job_(site.job), observer_(site.observer), device_(nullptr), threads_(1) {
-  describe_model(outline.ranks);
+  describe_model(rows, outline.ranks);
   shard_state();
 }
 
@@ -104,25 +106,26 @@ void InferenceRun::shard_state() {
   state_.emplace(parameters_, grid, settings_.precision, settings_.optimizer, 0);
 }
 
-void InferenceRun::describe_model(int ranks) {
-  settings_ = resolve_scoring_settings(options_, ranks);
+void InferenceRun::describe_model(const RowOptions& rows, int ranks) {
+  settings_ = resolve_inference_settings(options_, rows, ranks);
   // Merged into bf16 weights, much of what an adapter has learned would be rounded away.
   if (!options_.adapter.empty()) {
     settings_.model.lora = StoredAdapter(options_.adapter, settings_.model).config().lora;
   }
 }
 
-void InferenceRun::open_files() {
+void InferenceRun::open_files(const RowOptions& rows) {
   const Warn warn_once =
       job_.rank() == 0 ? warnings_.sink() : [](const std::string& /*message*/) {};
-  finish_inputs_saves(options_, [&](const std::string& message) { observer_.note(message); });
-  describe_model(job_.ranks());
-  weights_ = open_starting_weights(options_, settings_.model, warn_once);
+  finish_inputs_saves(options_.paths(),
+                      [&](const std::string& message) { observer_.note(message); });
+  describe_model(rows, job_.ranks());
+  weights_ = open_starting_weights(options_.weights(), settings_.model, warn_once);
   cpu_ = make_cpu_backend({threads_});
-  store_ = open_store({.paths = options_.offload,
+  store_ = open_store({.paths = options_.resources.offload,
                        .host_ranks = static_cast<int>(job_.host_ranks().size()),
                        .warn = warnings_.sink(),
-                       .timeout_seconds = options_.storage_timeout_seconds});
+                       .timeout_seconds = options_.resources.storage_timeout_seconds});
 }
 
 TrainingJob InferenceRun::job(int64_t rows, int64_t row_length) const {
@@ -153,15 +156,16 @@ LeastMemory InferenceRun::least_memory(const TrainingJob& job, Programs programs
   const RunPrograms run = all_programs(job, programs);
   const RecipePlacer placer(run);
   const std::filesystem::path cache = cache_folder();
-  return least_for(options_, outline, demand_of_inference(job, programs, run, placer),
+  return least_for(options_.device, options_.resources, outline,
+                   demand_of_inference(job, programs, run, placer),
                    cache.empty() ? std::filesystem::temp_directory_path() : cache / "scratch");
 }
 
 void InferenceRun::load(const TrainingJob& job, Programs programs) {
   const RunPrograms run = all_programs(job, programs);
   const RecipePlacer placer(run);
-  const ArenaBudget budget =
-      budget_arenas(options_, hardware(), demand_of_inference(job, programs, run, placer));
+  const ArenaBudget budget = budget_arenas(options_.resources, hardware(),
+                                           demand_of_inference(job, programs, run, placer));
   BudgetedPlan planned{.budget = budget.memory};
   planned.plan.recipe.micro_batch_rows = std::min(micro_batch_rows(job.row_length), job.batch_rows);
   planned.plan.recipe.group = job.largest_layout(planned.plan.recipe.batching()).micro_batches;

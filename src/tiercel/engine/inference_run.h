@@ -17,14 +17,14 @@
 namespace tiercel {
 
 /// One rank's part of a model that is only read: its weights are all the state, and are placed and
-/// streamed as in training. Of the options, those of the optimizer, the length and the output play
-/// no part. All ranks make the same calls, and throw the same UserError.
+/// streamed as in training. All ranks make the same calls, and throw the same UserError.
 class InferenceRun {
  public:
   /// Checks the options and opens the model, but reads no weights yet.
-  InferenceRun(const TrainOptions& options, const InferenceSite& site);
+  InferenceRun(const InferenceOptions& options, const RowOptions& rows, const InferenceSite& site);
   /// The first rank on paper, which opens nothing and can only tell its `least_memory`.
-  InferenceRun(const TrainOptions& options, const InferenceSite& site, const JobOutline& outline);
+  InferenceRun(const InferenceOptions& options, const RowOptions& rows, const InferenceSite& site,
+               const JobOutline& outline);
 
   const Settings& settings() const { return settings_; }
   WeightSource& weights() const { return *weights_; }
@@ -50,12 +50,12 @@ class InferenceRun {
 
  private:
   Hardware hardware() const { return {*cpu_, device_, *store_, job_}; }
-  void open_files();
-  void describe_model(int ranks);
+  void open_files(const RowOptions& rows);
+  void describe_model(const RowOptions& rows, int ranks);
   void shard_state();
   RunPrograms all_programs(const TrainingJob& job, Programs& programs);
 
-  const TrainOptions& options_;
+  const InferenceOptions& options_;
   Communicator& job_;
   Observer& observer_;
   WarningQueue warnings_{observer_};

@@ -3,13 +3,16 @@
 #include <algorithm>
 #include <fstream>
 #include <iomanip>
+#include <utility>
 
 #include "tiercel/core/stopwatch.h"
 #include "tiercel/job/model_source.h"
+#include "tiercel/job/option_words.h"
 #include "tiercel/model/lora.h"
 #include "tiercel/model/weights/merge_rounding.h"
 #include "tiercel/output/cut_off_saves.h"
 #include "tiercel/output/output_files.h"
+#include "tiercel/plan/budget/ram_files.h"
 
 namespace tiercel {
 namespace {
@@ -20,20 +23,18 @@ constexpr double kProgressSeconds = 0.1;
 /// Of the adapter's change. An error of this size holds a hundredth of the change's energy.
 constexpr double kMostRoundingError = 0.1;
 
-std::string_view option_name(DType dtype) { return dtype == DType::bf16 ? "bf16" : "fp16"; }
-
 /// fp16 would be finer than bf16 at the same size, but `transformers` would then compute in it,
 /// which overflows in some models.
-DType dtype_that_keeps_adapter(const TrainOptions& options, const ModelConfig& config,
+DType dtype_that_keeps_adapter(const MergeOptions& options, const ModelConfig& config,
                                WeightSource& merged, Observer& observer) {
-  const DType dtype = options.save_dtype.value_or(merged.dtype());
+  const DType dtype = options.output.save_dtype.value_or(merged.dtype());
   if (dtype == DType::f32) return dtype;
   const double error =
-      merge_rounding_error(config, *open_weights(options.model, config), merged, dtype);
+      merge_rounding_error(config, *open_weights(options.paths.model, config), merged, dtype);
   const std::string effect =
       fmt::format("rounding to {} makes an error of {:.1f}% of the adapter's change",
-                  option_name(dtype), 100 * error);
-  if (options.save_dtype) {
+                  word_for(kSaveDtypes, dtype), 100 * error);
+  if (options.output.save_dtype) {
     if (error > kMostRoundingError)
       observer.warning(effect + ". --save-dtype fp32 keeps all of it");
     return dtype;
@@ -43,7 +44,7 @@ DType dtype_that_keeps_adapter(const TrainOptions& options, const ModelConfig& c
     return dtype;
   }
   observer.note(fmt::format("Saving in fp32, since {}. --save-dtype {} takes half the space.",
-                            effect, option_name(dtype)));
+                            effect, word_for(kSaveDtypes, dtype)));
   return DType::f32;
 }
 
@@ -79,16 +80,23 @@ void write_model(const ModelConfig& config, WeightSource& weights, const ModelFo
   writer->commit();
 }
 
-void merge_adapter(const TrainOptions& options, Observer& observer) {
-  finish_saves(options, [&](const std::string& message) { observer.note(message); });
-  check_model_output(options);
-  const ModelConfig config = read_model_config(options.model);
+void merge_adapter(const MergeOptions& options, Observer& observer) {
+  finish_saves(options.paths, options.output.out, options.output.overwrite,
+               [&](const std::string& message) { observer.note(message); });
+  check_model_output(options.paths, options.output);
+  const ModelConfig config = read_model_config(options.paths.model);
   const auto weights = open_model_weights(
-      options, config, [&](const std::string& message) { observer.warning(message); });
-  ModelFolderOptions folder = output_folder(options, *weights);
+      options.paths, config, [&](const std::string& message) { observer.warning(message); });
+  ModelFolderOptions folder = output_folder(options.paths, options.output, *weights);
   folder.dtype = dtype_that_keeps_adapter(options, config, *weights, observer);
   keep_canary_id(folder.adapter, folder);
   write_model(config, *weights, folder, "merging", observer);
+}
+
+LeastMemory least_for_merging(const MergeOptions& options) {
+  RamFiles files = model_in_ram({.paths = options.paths}, options.output,
+                                read_model_config(options.paths.model));
+  return {files.bytes, std::move(files.remedy)};
 }
 
 }  // namespace tiercel

@@ -6,6 +6,9 @@
 
 namespace tiercel {
 
+/// What a command takes if it is given a limit on what is drawn from, and no temperature.
+inline constexpr double kDrawingTemperature = 1;
+
 /// How the next token is chosen. The limits apply in this order, as in `transformers`.
 struct Sampling {
   double temperature = 0;  ///< 0 takes the likeliest token, and the lowest id among equals.

@@ -215,7 +215,7 @@ void check_training(const TrainOptions& options, int ranks) {
 }
 
 void train(const TrainOptions& options, Communicator& job, Observer& observer) {
-  const OpenedDevice device = open_device(options, job, observer);
+  const OpenedDevice device = open_device(options.device, options.resources(), job, observer);
   train_on(device.gpu.get(), device.description, options, job, observer);
 }
 

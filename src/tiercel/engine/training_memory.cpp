@@ -31,7 +31,8 @@ class EndlessRows final : public Batches {
 }  // namespace
 
 LeastMemory least_for_training(const TrainOptions& given, const JobOutline& outline) {
-  TrainOptions options = with_outlined_rows(given, outline);
+  TrainOptions options = given;
+  options.seq_len = outlined_row_length(given.model, given.rows(), outline, given.eval_tokens);
   if (options.tokens.empty() && !options.batch_size) {
     const int64_t length = options.seq_len.value();
     options.batch_size = default_batch_rows(
@@ -60,11 +61,12 @@ LeastMemory least_for_training(const TrainOptions& given, const JobOutline& outl
     MemoryDemand demand = demand_of_training(options, trainer.planner(),
                                              checkpoint_overhead_bytes(trainer.state()), steps);
     // Only the first rank saves the model.
-    const int64_t once = model_in_ram(options, settings.model).bytes;
+    const int64_t once = model_in_ram(options.weights(), options.output(), settings.model).bytes;
     const int64_t written = (demand.files.written_bytes - once) * outline.host_ranks;
     demand.files.bytes -= once;
     demand.files.written_bytes = 0;
-    LeastMemory own = least_for(options, outline, demand, options.out / "scratch");
+    LeastMemory own =
+        least_for(options.device, options.resources(), outline, demand, options.out / "scratch");
     own.bytes += once;
     own.written_bytes = written;
     if (own.bytes > least.bytes) least = std::move(own);

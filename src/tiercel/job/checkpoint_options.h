@@ -8,9 +8,11 @@
 
 namespace tiercel {
 
+inline constexpr double kDefaultSaveIntervalSeconds = 30 * 60;
+
 /// When a run saves its whole state, and whether it continues an earlier one.
 struct CheckpointOptions {
-  /// 0 writes no checkpoint at all. With neither of the two, there is one every half hour.
+  /// 0 writes no checkpoint at all. With neither of the two, the default interval holds.
   std::optional<int64_t> every_steps;
   std::optional<double> every_seconds;
   int64_t keep = 2;

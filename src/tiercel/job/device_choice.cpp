@@ -21,9 +21,10 @@ DeviceVerdict choose_device(DeviceChoice choice) {
   return {false, fmt::format("CPU, because {}", cuda.reason)};
 }
 
-OpenedDevice open_device(const TrainOptions& options, Communicator& job, Observer& observer) {
+OpenedDevice open_device(DeviceChoice choice, const Resources& resources, Communicator& job,
+                         Observer& observer) {
   DeviceVerdict verdict;
-  refuse_together(job, [&] { verdict = choose_device(options.device); });
+  refuse_together(job, [&] { verdict = choose_device(choice); });
   if (on_any_rank(job, verdict.use_gpu) && on_any_rank(job, !verdict.use_gpu)) {
     throw UserError("only some of the ranks have a GPU. Give each one, or give --device cpu.");
   }
@@ -35,7 +36,7 @@ OpenedDevice open_device(const TrainOptions& options, Communicator& job, Observe
     gpu = open_cuda_device(static_cast<int>(place), static_cast<int>(neighbours.size()),
                            cache_folder());
   });
-  if (!gpu && options.device_memory_bytes && job.rank() == 0) {
+  if (!gpu && resources.device_memory_bytes && job.rank() == 0) {
     observer.warning("--device-memory has no effect, because this run uses no GPU");
   }
   return {std::move(gpu), verdict.description};

@@ -5,7 +5,7 @@
 
 #include "tiercel/device/device.h"
 #include "tiercel/job/observer.h"
-#include "tiercel/job/train_options.h"
+#include "tiercel/job/shared_options.h"
 
 namespace tiercel {
 
@@ -24,8 +24,9 @@ struct OpenedDevice {
   std::string description;
 };
 
-/// Opens this rank's GPU, if the options and the machine give it one. All ranks call it.
-OpenedDevice open_device(const TrainOptions& options, Communicator& job, Observer& observer);
+/// Opens this rank's GPU, if the choice and the machine give it one. All ranks call it.
+OpenedDevice open_device(DeviceChoice choice, const Resources& resources, Communicator& job,
+                         Observer& observer);
 
 /// Tells the user if the system has refused to pin some of the run's memory. All ranks call it.
 void warn_if_unpinned(const Device& device, Communicator& job, Observer& observer);

@@ -12,15 +12,15 @@ namespace tiercel {
 namespace {
 
 /// As in `transformers`, an adapter that lies beside a model's weights is a part of that model.
-std::filesystem::path adapter_of(const TrainOptions& options) {
+std::filesystem::path adapter_of(const ModelPaths& paths) {
   std::error_code unreadable;
-  const bool beside = exists(options.model / kAdapterConfigName, unreadable);
-  return options.adapter.empty() && beside ? options.model : options.adapter;
+  const bool beside = exists(paths.model / kAdapterConfigName, unreadable);
+  return paths.adapter.empty() && beside ? paths.model : paths.adapter;
 }
 
-bool adapter_lies_beside_weights(const TrainOptions& options) {
+bool adapter_lies_beside_weights(const ModelPaths& paths) {
   std::error_code absent;
-  return equivalent(adapter_of(options), options.model, absent);
+  return equivalent(adapter_of(paths), paths.model, absent);
 }
 
 void add_trained_tokens(const std::vector<int64_t>& ids, ModelConfig& model) {
@@ -44,15 +44,15 @@ LoraConfig new_adapter(const LoraOptions& options, const ModelConfig& model) {
     throw UserError("--lora-alpha cannot be {}. It must be above 0 and at most {}.", alpha,
                     kMostLoraAlpha);
   }
-  const std::vector<std::string> all{"all-linear"};
+  const std::vector<std::string> all{kDefaultLoraTargets};
   return {.rank = rank,
           .alpha = alpha,
           .targets = choose_targets(model, options.targets.empty() ? all : options.targets)};
 }
 
-LoraConfig continued_adapter(const TrainOptions& options, const ModelConfig& model) {
-  LoraConfig stored = StoredAdapter(adapter_of(options), model).config().lora;
-  const LoraOptions& asked = options.lora;
+LoraConfig continued_adapter(const ModelPaths& paths, const LoraOptions& asked,
+                             const ModelConfig& model) {
+  LoraConfig stored = StoredAdapter(adapter_of(paths), model).config().lora;
   if (asked.rank == stored.rank && asked.alpha.value_or(stored.alpha) == stored.alpha &&
       (asked.targets.empty() || choose_targets(model, asked.targets) == stored.targets)) {
     return stored;
@@ -60,15 +60,14 @@ LoraConfig continued_adapter(const TrainOptions& options, const ModelConfig& mod
   throw UserError(
       "{} is an adapter with rank {}, alpha {} and targets of its own. To train it further, give "
       "just --lora {}. To train another on top of it, run `tiercel merge` first.",
-      adapter_of(options).string(), stored.rank, stored.alpha, stored.rank);
+      adapter_of(paths).string(), stored.rank, stored.alpha, stored.rank);
 }
 
 }  // namespace
 
-ModelConfig resolve_model(const TrainOptions& options) {
-  ModelConfig model = read_model_config(options.model);
-  const LoraOptions& lora = options.lora;
-  const std::filesystem::path adapter = adapter_of(options);
+ModelConfig resolve_model(const ModelPaths& paths, const LoraOptions& lora) {
+  ModelConfig model = read_model_config(paths.model);
+  const std::filesystem::path adapter = adapter_of(paths);
   if (!lora.rank) {
     if (lora.alpha || !lora.targets.empty()) {
       throw UserError("--lora-alpha and --lora-targets go with --lora RANK. Add it, as --lora 16.");
@@ -81,7 +80,7 @@ ModelConfig resolve_model(const TrainOptions& options) {
     throw UserError("--lora cannot be {}. It must be from 1 to {}.", *lora.rank, kMostLoraRank);
   }
   model.frozen = true;
-  model.lora = adapter.empty() ? new_adapter(lora, model) : continued_adapter(options, model);
+  model.lora = adapter.empty() ? new_adapter(lora, model) : continued_adapter(paths, lora, model);
   add_trained_tokens(lora.token_rows, model);
   if (adapter.empty()) return model;
   if (const double dropout = read_adapter_config(adapter).dropout; dropout > 0) {
@@ -91,26 +90,26 @@ ModelConfig resolve_model(const TrainOptions& options) {
   return model;
 }
 
-std::unique_ptr<WeightSource> open_model_weights(const TrainOptions& options,
-                                                 const ModelConfig& model, const Warn& warn) {
-  auto weights = open_weights(options.model, model, adapter_of(options));
-  if (adapter_lies_beside_weights(options)) {
+std::unique_ptr<WeightSource> open_model_weights(const ModelPaths& paths, const ModelConfig& model,
+                                                 const Warn& warn) {
+  auto weights = open_weights(paths.model, model, adapter_of(paths));
+  if (adapter_lies_beside_weights(paths)) {
     warn(fmt::format(
         "{} holds weights and an adapter, which is applied to them as in transformers. If they "
         "have it merged already, remove {}",
-        options.model.string(), kAdapterConfigName));
+        paths.model.string(), kAdapterConfigName));
   }
   return weights;
 }
 
-std::unique_ptr<WeightSource> open_starting_weights(const TrainOptions& options,
+std::unique_ptr<WeightSource> open_starting_weights(const WeightOptions& options,
                                                     const ModelConfig& model, const Warn& warn) {
   if (options.from_scratch) {
     if (!model.lora) return random_weights(model, options.seed);
     throw UserError("--lora adapts trained weights, and --from-scratch has none. Leave one out.");
   }
-  auto weights = open_model_weights(options, model, warn);
-  if (model.lora && adapter_of(options).empty()) {
+  auto weights = open_model_weights(options.paths, model, warn);
+  if (model.lora && adapter_of(options.paths).empty()) {
     weights = with_new_factors(model, std::move(weights), options.seed);
   }
   Centring centring = options.centring.value_or(Centring{});
@@ -120,18 +119,19 @@ std::unique_ptr<WeightSource> open_starting_weights(const TrainOptions& options,
   return centred_weights(std::move(weights), std::move(centring));
 }
 
-ModelFolderOptions output_folder(const TrainOptions& options, const WeightSource& weights) {
-  ModelFolderOptions folder{.source = options.model,
-                            .target = options.out,
-                            .dtype = options.save_dtype.value_or(weights.dtype()),
-                            .adapter = adapter_of(options),
-                            .files = options.model_files,
+ModelFolderOptions output_folder(const ModelPaths& paths, const OutputOptions& output,
+                                 const WeightSource& weights,
+                                 const std::filesystem::path& base_name) {
+  ModelFolderOptions folder{.source = paths.model,
+                            .target = output.out,
+                            .dtype = output.save_dtype.value_or(weights.dtype()),
+                            .adapter = adapter_of(paths),
                             .centring = weights.centring()};
-  if (!folder.adapter.empty() && !adapter_lies_beside_weights(options)) {
+  if (!folder.adapter.empty() && !adapter_lies_beside_weights(paths)) {
     folder.base = read_adapter_config(folder.adapter).base;
   }
   if (folder.base.name.empty()) {
-    folder.base.name = options.lora.base_name.empty() ? options.model : options.lora.base_name;
+    folder.base.name = base_name.empty() ? paths.model : base_name;
   }
   return folder;
 }

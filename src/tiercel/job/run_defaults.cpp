@@ -14,7 +14,6 @@ constexpr double kMostStepExamples = 128;
 constexpr double kOnePassTargets = 20'000;
 constexpr double kMostPasses = 10;
 constexpr int64_t kFewestSteps = 16;
-constexpr double kWarmupShare = 0.05;
 
 /// The rates were measured on a model of this size and steps of up to this many examples.
 constexpr double kMeasuredParameters = 135e6;

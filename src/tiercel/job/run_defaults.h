@@ -10,6 +10,10 @@
 
 namespace tiercel {
 
+/// The rows of a pass where no data decides their number.
+inline constexpr int64_t kUsualBatchRows = 8;
+inline constexpr double kWarmupShare = 0.05;
+
 /// `usual_length`, or less if that is more than a step needs and still holds every document.
 int64_t fitted_row_length(const DataSize& data, int64_t usual_length);
 

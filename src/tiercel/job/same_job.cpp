@@ -8,6 +8,7 @@
 
 #include "tiercel/comm/agreement.h"
 #include "tiercel/core/hash.h"
+#include "tiercel/job/option_words.h"
 #include "tiercel/model/lora.h"
 #include "tiercel/model/weights/centring.h"
 
@@ -45,12 +46,12 @@ std::string text(Values... values) {
   return fmt::format("{}", fmt::join(std::array{values...}, ","));
 }
 
-template <typename Choice>
-std::string word(Choice choice, std::initializer_list<const char*> words) {
-  return words.begin()[static_cast<size_t>(choice)];
+template <typename Value, size_t Count>
+std::string word(Value value, const Words<Value, Count>& words) {
+  return std::string(word_for(words, value));
 }
 
-std::string flag(bool is_given) { return word(is_given, {"off", "on"}); }
+std::string flag(bool is_given) { return is_given ? "on" : "off"; }
 
 std::string text_if_set(const std::optional<int64_t>& value) {
   return value ? text(*value) : "unset";
@@ -115,13 +116,13 @@ std::vector<Fact> facts_of(const TrainOptions& options, const Settings& settings
       {"--lr", text(optimizer.learning_rate.value_or(0)), kByRequest},
       {"--min-lr", text(optimizer.min_learning_rate), kByRequest},
       {"--warmup", text(optimizer.warmup_steps), kByRequest},
-      {"--schedule", word(optimizer.schedule, {"cosine", "linear", "constant"}), kByRequest},
+      {"--schedule", word(optimizer.schedule, kSchedules), kByRequest},
       {"--weight-decay", text(optimizer.weight_decay), kByRequest},
       {"--clip", text(optimizer.clip), kByRequest},
       {"--betas", text(optimizer.beta1, optimizer.beta2), kByRequest},
       {"--eps", text(optimizer.epsilon), kByRequest},
-      {"--moments", word(optimizer.moments, {"fp32", "bf16", "int8"}), kByRequest},
-      {"--precision", word(options.precision, {"fp32", "bf16"}), kByRequest},
+      {"--moments", word(optimizer.moments, kMomentFormats), kByRequest},
+      {"--precision", word(options.precision, kPrecisions), kByRequest},
       {"--lora", lora ? text(lora.rank) : "unset", kKept},
       {"--lora-alpha", lora ? text(lora.alpha) : "unset", kKept},
       {"--lora-targets",
@@ -136,6 +137,26 @@ std::vector<Fact> facts_of(const TrainOptions& options, const Settings& settings
       {"whether --grid is given", flag(options.grid.has_value()), kFree},
       {"--recompute", text(static_cast<int>(options.recompute)), kFree},
       {"the number of --offload paths", text(options.offload.size()), kFree},
+  };
+}
+
+std::vector<Fact> facts_of(const InferenceOptions& options, const Settings& settings,
+                           WeightSource& weights, const Batches& rows) {
+  const LoraConfig& lora = settings.model.lora;
+  return {
+      {"the model's configuration", describe(settings.model)},
+      {"the adapter", lora ? describe(lora) : "off"},
+      {kCentringFact, format_centring(weights.centring())},
+      {"--seed", text(options.seed)},
+      {"the model's weights", options.from_scratch ? "random" : sample(settings.model, weights)},
+      {"the data", text(rows.fingerprint())},
+      {"--grid", fmt::format("{}", fmt::join(settings.grid, ","))},
+      {"--seq-len", text(settings.batches.row_length)},
+      {"--batch-size", text(settings.batches.batch_rows)},
+      {"--holdout", text(settings.batches.holdout)},
+      {"--precision", word(options.precision, kPrecisions)},
+      {"--micro-batch", text(options.micro_batch.value_or(0))},
+      {"the number of --offload paths", text(options.resources.offload.size())},
   };
 }
 

@@ -15,8 +15,8 @@ namespace tiercel {
 enum class OnResume : uint8_t { fixed, by_request, kept, free };
 
 /// Something that all ranks must agree on. Checkpoints store those that are not free, so to spell
-/// a value differently, give it a new name. One that is named as an option must be read back by
-/// `take_options`.
+/// a value differently, give it a new name. One that is named as an option must be among
+/// `visit_kept_options`, unless it is free.
 struct Fact {
   std::string name;  ///< For users. If it is an option, they are shown the value too.
   std::string value;
@@ -32,6 +32,10 @@ inline constexpr const char* kGoldfishAnswersFact = "whether goldfish has its ru
 /// The options, the model and the data. Folders, budgets and thread counts are not among them.
 std::vector<Fact> facts_of(const TrainOptions& options, const Settings& settings,
                            WeightSource& weights, const Batches& batches);
+
+/// The same of an evaluation. Only its ranks compare them.
+std::vector<Fact> facts_of(const InferenceOptions& options, const Settings& settings,
+                           WeightSource& weights, const Batches& rows);
 
 /// Throws a UserError on all ranks unless they have the same values.
 void require_same_facts(Communicator& job, const std::vector<Fact>& facts);

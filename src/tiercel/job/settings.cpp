@@ -12,7 +12,6 @@
 namespace tiercel {
 namespace {
 
-constexpr int64_t kUsualBatchRows = 8;
 constexpr int64_t kMostSteps = 1'000'000'000;
 constexpr int64_t kMostBatchRows = 1 << 20;
 constexpr int kMostThreads = 1024;
@@ -52,6 +51,29 @@ void check_optimizer(const TrainOptions& options) {
           "at least 1e-30");
 }
 
+/// One pass over the rows. Those of the default length also hold the records of `more_tokens`.
+BatchOptions resolve_rows(const RowOptions& rows, const ModelConfig& model,
+                          const std::filesystem::path& more_tokens = {}) {
+  const double holdout = rows.holdout.value_or(0);
+  require(holdout >= 0 && holdout < 1, "--holdout", holdout, "a share below 1, such as 0.05");
+  const int64_t row_length = rows.seq_len
+                                 ? *rows.seq_len
+                                 : std::max(default_row_length(rows.tokens, model.max_positions),
+                                            default_row_length(more_tokens, model.max_positions));
+  require(row_length >= 2 && row_length <= model.max_positions, "--seq-len", row_length,
+          fmt::format("from 2 to this model's limit of {}", model.max_positions));
+  return {.row_length = row_length,
+          .vocabulary = model.vocabulary,
+          .holdout = holdout,
+          .allow_truncation = rows.allow_truncation,
+          .length_is_default = !rows.seq_len};
+}
+
+int64_t resolve_batch_rows(std::optional<int64_t> batch_size, int ranks) {
+  require_count("--batch-size", batch_size, kMostBatchRows);
+  return batch_size.value_or(std::max<int64_t>(kUsualBatchRows, ranks));
+}
+
 BatchOptions resolve_batches(const TrainOptions& options, const ModelConfig& model, int ranks) {
   if (options.steps && options.epochs) {
     throw UserError("--steps and --epochs both say how long to train. Give just one of them.");
@@ -60,29 +82,16 @@ BatchOptions resolve_batches(const TrainOptions& options, const ModelConfig& mod
   const double epochs = options.epochs.value_or(1);
   require(epochs > 0 && epochs <= kMostSteps, "--epochs", epochs,
           fmt::format("above 0 and at most {}", kMostSteps));
-  const double holdout = options.holdout.value_or(0);
-  require(holdout >= 0 && holdout < 1, "--holdout", holdout, "a share below 1, such as 0.05");
   require_count("--eval-every", options.eval_every, kMostSteps);
-  require_count("--batch-size", options.batch_size, kMostBatchRows);
-  const int64_t row_length =
-      options.seq_len ? *options.seq_len
-                      : std::max(default_row_length(options.tokens, model.max_positions),
-                                 default_row_length(options.eval_tokens, model.max_positions));
-  require(row_length >= 2 && row_length <= model.max_positions, "--seq-len", row_length,
-          fmt::format("from 2 to this model's limit of {}", model.max_positions));
-  std::optional<Goldfish> goldfish = resolve_goldfish(options.goldfish, options.goldfish_context);
-  if (goldfish) goldfish->knows_answers = options.goldfish_knows_answers;
-  return {.row_length = row_length,
-          .batch_rows = options.batch_size.value_or(std::max<int64_t>(kUsualBatchRows, ranks)),
-          .vocabulary = model.vocabulary,
-          .steps = options.steps,
-          .epochs = epochs,
-          .shuffle = options.shuffle,
-          .seed = options.seed,
-          .holdout = holdout,
-          .allow_truncation = options.allow_truncation,
-          .goldfish = goldfish,
-          .length_is_default = !options.seq_len};
+  BatchOptions batches = resolve_rows(options.rows(), model, options.eval_tokens);
+  batches.batch_rows = resolve_batch_rows(options.batch_size, ranks);
+  batches.steps = options.steps;
+  batches.epochs = epochs;
+  batches.shuffle = options.shuffle;
+  batches.seed = options.seed;
+  batches.goldfish = resolve_goldfish(options.goldfish, options.goldfish_context);
+  if (batches.goldfish) batches.goldfish->knows_answers = options.goldfish_knows_answers;
+  return batches;
 }
 
 int largest_divisor(int number, int64_t limit) {
@@ -120,12 +129,16 @@ void check_grid(const GridShape& shape, const ModelConfig& model, int ranks) {
   }
 }
 
+void check_work_sizes(std::optional<int> threads, std::optional<int64_t> micro_batch) {
+  require_count("--threads", threads, kMostThreads);
+  require_count("--micro-batch", micro_batch, kMostBatchRows);
+}
+
 /// All but the grid, and what follows from the amount of data.
 Settings checked_settings(const TrainOptions& options, int ranks) {
-  require_count("--threads", options.threads, kMostThreads);
-  require_count("--micro-batch", options.micro_batch, kMostBatchRows);
+  check_work_sizes(options.threads, options.micro_batch);
   require_count("--group", options.group, kMostBatchRows);
-  Settings settings{.model = resolve_model(options),
+  Settings settings{.model = resolve_model(options.paths(), options.lora),
                     .precision = options.precision,
                     .optimizer = options.optimizer};
   check_optimizer(options);
@@ -181,9 +194,9 @@ void resolve_warmup(const TrainOptions& options, Settings& settings) {
   warmup = std::llround(std::ceil(share * static_cast<double>(steps)));
 }
 
-void resolve_grid(const TrainOptions& options, int ranks, Settings& settings) {
+void resolve_grid(const std::optional<GridShape>& given, int ranks, Settings& settings) {
   const int64_t batch_rows = settings.batches.batch_rows;
-  settings.grid = options.grid.value_or(default_grid(settings.model, batch_rows, ranks));
+  settings.grid = given.value_or(default_grid(settings.model, batch_rows, ranks));
   check_grid(settings.grid, settings.model, ranks);
 }
 
@@ -194,14 +207,18 @@ Settings resolve_settings(const TrainOptions& options, int ranks) {
   if (!options.tokens.empty()) follow_data(options, settings);
   resolve_rate(options, settings);
   resolve_warmup(options, settings);
-  resolve_grid(options, ranks, settings);
+  resolve_grid(options.grid, ranks, settings);
   return settings;
 }
 
-Settings resolve_scoring_settings(const TrainOptions& options, int ranks) {
-  Settings settings = checked_settings(options, ranks);
-  resolve_rate(options, settings);
-  resolve_grid(options, ranks, settings);
+Settings resolve_inference_settings(const InferenceOptions& options, const RowOptions& rows,
+                                    int ranks) {
+  check_work_sizes(options.resources.threads, options.micro_batch);
+  Settings settings{.model = resolve_model(options.paths()), .precision = options.precision};
+  settings.batches = resolve_rows(rows, settings.model);
+  settings.batches.batch_rows = resolve_batch_rows(options.batch_size, ranks);
+  settings.batches.seed = options.seed;
+  resolve_grid(options.grid, ranks, settings);
   return settings;
 }
 

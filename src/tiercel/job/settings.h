@@ -5,6 +5,7 @@
 #include "tiercel/data/batches.h"
 #include "tiercel/data/data_size.h"
 #include "tiercel/data/row_fill.h"
+#include "tiercel/job/inference_options.h"
 #include "tiercel/job/train_options.h"
 #include "tiercel/model/config.h"
 
@@ -24,7 +25,7 @@ struct ChosenDefaults {
 struct Settings {
   ModelConfig model;
   GridShape grid{};
-  DType precision = DType::bf16;
+  DType precision = kDefaultPrecision;
   BatchOptions batches;
   OptimizerSettings optimizer;
   ChosenDefaults chosen;
@@ -32,10 +33,11 @@ struct Settings {
 };
 
 /// Reads the model's configuration, and throws a UserError for any option that cannot work. The
-/// defaults follow the data. Without a token file they are those of `resolve_scoring_settings`.
+/// defaults follow the data. Without a token file the rows are those of inference.
 Settings resolve_settings(const TrainOptions& options, int ranks);
 
-/// The same for a pass that trains nothing: rows of the usual length, and enough for every rank.
-Settings resolve_scoring_settings(const TrainOptions& options, int ranks);
+/// The same for passes that train nothing: rows of the usual length, and enough for every rank.
+Settings resolve_inference_settings(const InferenceOptions& options, const RowOptions& rows,
+                                    int ranks);
 
 }  // namespace tiercel

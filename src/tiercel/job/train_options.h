@@ -11,18 +11,20 @@
 #include "tiercel/core/dtype.h"
 #include "tiercel/core/outage.h"
 #include "tiercel/job/checkpoint_options.h"
+#include "tiercel/job/shared_options.h"
 #include "tiercel/optim/settings.h"
 
 namespace tiercel {
 
-enum class DeviceChoice : uint8_t { automatic, cpu, cuda };
 enum class Recompute : uint8_t { automatic, none, all };
+
+inline constexpr const char* kDefaultLoraTargets = "all-linear";
 
 /// Low-rank adapters, trained in place of the model's own weights.
 struct LoraOptions {
   std::optional<int64_t> rank;       ///< Unset, all weights are trained.
   std::optional<double> alpha;       ///< Twice the rank if unset.
-  std::vector<std::string> targets;  ///< As peft's `target_modules`; empty is "all-linear".
+  std::vector<std::string> targets;  ///< As peft's `target_modules`; empty is the default.
   std::filesystem::path base_name;   ///< What the adapter calls its base, if not `model`.
   /// Ids whose rows of the embedding and the head are trained too, as `choose_token_rows` gives.
   std::vector<int64_t> token_rows;
@@ -44,7 +46,7 @@ struct TrainOptions {
   std::optional<int64_t> seq_len;
   std::optional<int64_t> batch_size;
   bool shuffle = true;
-  uint64_t seed = 0;
+  uint64_t seed = kDefaultSeed;
   bool allow_truncation = false;
 
   /// A peft folder for `model`. With `lora` it is trained further, and otherwise it is merged.
@@ -52,13 +54,13 @@ struct TrainOptions {
   LoraOptions lora;
 
   OptimizerSettings optimizer;
-  DType precision = DType::bf16;  ///< Or f32.
+  DType precision = kDefaultPrecision;  ///< Or f32.
 
   std::optional<int64_t> memory_bytes;  ///< For all ranks on a host together.
   int64_t outside_bytes = 0;         ///< What the launcher's processes on this host take of that.
   std::vector<std::string> offload;  ///< As in StoreOptions; empty is a folder in `out`.
   std::optional<int> threads;        ///< For each rank.
-  DeviceChoice device = DeviceChoice::automatic;
+  DeviceChoice device = kDefaultDevice;
   std::optional<int64_t> device_memory_bytes;  ///< For each GPU.
   std::optional<GridShape> grid;
   std::optional<int64_t> micro_batch;
@@ -87,6 +89,15 @@ struct TrainOptions {
 
   /// How long the run waits for a full disk or a lost store to come back.
   double storage_timeout_seconds = kDefaultStorageTimeoutSeconds;
+
+  ModelPaths paths() const { return {model, adapter}; }
+  WeightOptions weights() const { return {paths(), from_scratch, seed, precision, centring}; }
+  RowOptions rows() const { return {tokens, seq_len, holdout, allow_truncation}; }
+  OutputOptions output() const { return {out, overwrite, save_dtype}; }
+  Resources resources() const {
+    return {memory_bytes, outside_bytes,       offload,
+            threads,      device_memory_bytes, storage_timeout_seconds};
+  }
 };
 
 }  // namespace tiercel

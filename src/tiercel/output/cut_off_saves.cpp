@@ -31,20 +31,20 @@ void finish_save_in(const std::filesystem::path& folder, const Warn& note) {
   finish_and_tell(folder, note);
 }
 
-void finish_inputs_saves(const TrainOptions& options, const Warn& note) {
-  finish_save_in(options.model, note);
-  finish_save_in(options.adapter, note);
+void finish_inputs_saves(const ModelPaths& inputs, const Warn& note) {
+  finish_save_in(inputs.model, note);
+  finish_save_in(inputs.adapter, note);
 }
 
-void finish_saves(const TrainOptions& options, const Warn& note) {
-  if (finish_and_tell(options.out, note) == FinishedSave::in_place && options.overwrite &&
-      !options.checkpoints.resume) {
+void finish_saves(const ModelPaths& inputs, const std::filesystem::path& out, bool overwrites,
+                  const Warn& note) {
+  if (finish_and_tell(out, note) == FinishedSave::in_place && overwrites) {
     throw UserError(
         "{} now holds the result of the command that was cut off, so there is no need to repeat "
         "it. To change that result further, run this command once more.",
-        options.out.string());
+        out.string());
   }
-  finish_inputs_saves(options, note);
+  finish_inputs_saves(inputs, note);
 }
 
 }  // namespace tiercel

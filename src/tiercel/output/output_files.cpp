@@ -67,11 +67,11 @@ bool has_same_bytes(const fs::path& one, const fs::path& other) {
   return first && second && std::equal(Bytes(first), Bytes(), Bytes(second), Bytes());
 }
 
-/// `use` gets the files of the model and the adapter, apart from a folder that is saved in place.
+/// `use` gets the files of the model and the adapter, apart from a folder that is `out` itself.
 template <typename Use>
-void for_model_files(const TrainOptions& options, bool with_out, Use use) {
-  for (const fs::path& folder : {options.model, options.adapter}) {
-    if (folder.empty() || (!with_out && is_same_file(folder, options.out))) continue;
+void for_model_files(const ModelPaths& inputs, const fs::path& out, Use use) {
+  for (const fs::path& folder : {inputs.model, inputs.adapter}) {
+    if (folder.empty() || is_same_file(folder, out)) continue;
     for (const std::string& name : names_replaced_by_model(folder, {}, folder)) use(folder / name);
   }
 }
@@ -103,7 +103,7 @@ void add_traces(const TrainOptions& options, int ranks, const std::vector<fs::pa
     traces.add(path, "--trace", kTraceOpening);
     outputs.add(path, "--trace", kTraceOpening);
   }
-  for_model_files(options, true, [&](const fs::path& file) { traces.spare(file); });
+  for_model_files(options.paths(), {}, [&](const fs::path& file) { traces.spare(file); });
 }
 
 }  // namespace
@@ -116,26 +116,24 @@ void OutputFiles::add_replaceable(const fs::path& path, std::string option) {
   if (is_taken(path)) outputs_.push_back({path, std::move(option), false, true});
 }
 
-void OutputFiles::add_model(const TrainOptions& options) {
-  const bool in_place =
-      is_same_file(options.model, options.out) || is_same_file(options.adapter, options.out);
+void OutputFiles::add_model(const ModelPaths& inputs, const fs::path& out) {
+  const bool in_place = is_same_file(inputs.model, out) || is_same_file(inputs.adapter, out);
   // Whether a whole model may go is `check_output`'s to say.
-  const bool is_model = holds_model(options.out);
-  for (const std::string& name :
-       names_replaced_by_model(options.model, options.adapter, options.out)) {
-    const fs::path path = options.out / name;
+  const bool is_model = holds_model(out);
+  for (const std::string& name : names_replaced_by_model(inputs.model, inputs.adapter, out)) {
+    const fs::path path = out / name;
     if (!is_taken(path)) continue;
     // The save replaces a link and not what it leads to, so only links *to* `path` are at risk.
     std::error_code absent;
     const bool is_shared = is_symlink(path, absent) ||
                            (is_regular_file(path, absent) && hard_link_count(path, absent) > 1);
-    for_model_files(options, false, [&](const fs::path& file) {
-      if (resolved(file) != resolved(options.out) / name) return;
+    for_model_files(inputs, out, [&](const fs::path& file) {
+      if (resolved(file) != resolved(out) / name) return;
       throw input_in_the_way(path, "--out", file);
     });
     if (in_place || (is_model && is_shared)) continue;
-    const bool is_copy = has_same_bytes(path, options.model / name) ||
-                         (!options.adapter.empty() && has_same_bytes(path, options.adapter / name));
+    const bool is_copy = has_same_bytes(path, inputs.model / name) ||
+                         (!inputs.adapter.empty() && has_same_bytes(path, inputs.adapter / name));
     outputs_.push_back({path, "--out", !is_model && !is_copy, !path.has_extension()});
   }
 }
@@ -183,7 +181,7 @@ std::optional<OutputFiles> outputs_of_run(const TrainOptions& options, int ranks
                                       {kRecordName, kRecordOpening}}) {
     outputs.add(written.emplace_back(options.out / name), "--out", opening);
   }
-  outputs.add_model(options);
+  outputs.add_model(options.paths(), options.out);
   const CheckpointFolder checkpoints(options.out);
   for (const int64_t step : checkpoints.steps()) {
     outputs.add_replaceable(checkpoints.path_of(step), "--out");
@@ -201,23 +199,23 @@ std::optional<OutputFiles> outputs_of_run(const TrainOptions& options, int ranks
   return outputs;
 }
 
-void check_output(const TrainOptions& options) {
+void check_output(const OutputOptions& output) {
   std::error_code unreadable;
-  if (exists(options.out, unreadable) && !is_directory(options.out, unreadable)) {
-    throw UserError("--out {} is a file. Name a folder instead.", options.out.string());
+  if (exists(output.out, unreadable) && !is_directory(output.out, unreadable)) {
+    throw UserError("--out {} is a file. Name a folder instead.", output.out.string());
   }
-  if (!options.overwrite && holds_model(options.out)) {
+  if (!output.overwrite && holds_model(output.out)) {
     throw UserError(
         "{} already holds a model. Choose another --out, or replace it with --overwrite.",
-        options.out.string());
+        output.out.string());
   }
 }
 
-void check_model_output(const TrainOptions& options) {
-  check_output(options);
+void check_model_output(const ModelPaths& inputs, const OutputOptions& output) {
+  check_output(output);
   OutputFiles outputs;
-  outputs.add_model(options);
-  outputs.require_replaceable(options.overwrite);
+  outputs.add_model(inputs, output.out);
+  outputs.require_replaceable(output.overwrite);
 }
 
 }  // namespace tiercel

@@ -18,8 +18,8 @@ class OutputFiles {
   void add(const std::filesystem::path& path, std::string option, std::string_view opening);
   /// A file or folder that the caller has found may go, unless it is an input.
   void add_replaceable(const std::filesystem::path& path, std::string option);
-  /// What saving a model in `options.out` replaces.
-  void add_model(const TrainOptions& options);
+  /// What saving a model in `out` replaces.
+  void add_model(const ModelPaths& inputs, const std::filesystem::path& out);
 
   /// Refuses if `input` is among the outputs under any name, or lies in one.
   void spare(const std::filesystem::path& input) const;
@@ -45,9 +45,9 @@ std::filesystem::path trace_path(std::filesystem::path path, int rank);
 std::optional<OutputFiles> outputs_of_run(const TrainOptions& options, int ranks);
 
 /// Throws a UserError if the output folder is a file, or has a model that is not to be replaced.
-void check_output(const TrainOptions& options);
+void check_output(const OutputOptions& output);
 
-/// Throws a UserError unless `merge` or `export` may write its model in `options.out`.
-void check_model_output(const TrainOptions& options);
+/// Throws a UserError unless `merge` or `export` may write its model.
+void check_model_output(const ModelPaths& inputs, const OutputOptions& output);
 
 }  // namespace tiercel

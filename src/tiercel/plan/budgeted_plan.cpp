@@ -103,8 +103,9 @@ BudgetedPlan plan_within_budget(const TrainOptions& options, const Planner& plan
                                 Profile& profile, int64_t steps) {
   Communicator& job = hardware.job;
   require_room_to_plan(job, options.memory_bytes, planner.bookkeeping_bytes());
-  const ArenaBudget budget = budget_arenas(
-      options, hardware, demand_of_training(options, planner, checkpoint_buffer_bytes, steps));
+  const ArenaBudget budget =
+      budget_arenas(options.resources(), hardware,
+                    demand_of_training(options, planner, checkpoint_buffer_bytes, steps));
   const Arenas& arenas = budget.arenas;
   const bool can_offload = budget.path_in_ram.empty();
   const JobShape shape = JobShape::of(planner.job());

@@ -203,7 +203,7 @@ TEST_F(Resume, AnAdapterContinuesAndExports) {
   expect_same_as(undisturbed(2));
 
   Listener listener;
-  export_checkpoint({.model = options.out, .out = path() / "exported"}, listener);
+  export_checkpoint({.checkpoint = options.out, .output = {.out = path() / "exported"}}, listener);
   EXPECT_TRUE(model_in(path() / "exported") == model_in(options.out));
   EXPECT_EQ(content_of(path() / "exported/adapter_config.json"),
             content_of(options.out / "adapter_config.json"));
@@ -221,7 +221,9 @@ TEST_F(Resume, AnExportIsTheModelOfThatStep) {
 
   Listener listener;
   const fs::path out = path() / "exported";
-  EXPECT_EQ(export_checkpoint({.model = checkpoints().path_of(3), .out = out}, listener), 3);
+  EXPECT_EQ(
+      export_checkpoint({.checkpoint = checkpoints().path_of(3), .output = {.out = out}}, listener),
+      3);
   for (const char* name : {"model.safetensors", "config.json", "tokenizer.json"}) {
     EXPECT_TRUE(content_of(out / name) == content_of(expected / name)) << name;
   }
@@ -312,8 +314,9 @@ TEST_F(Resume, DamageToAnyFileIsReportedAndTheOneBeforeIsUsed) {
     for (const bool cut : {false, true}) {
       cut ? resize_file(entry, whole.size() - 1) : flip_bit(entry, whole.size() * 8 - 20 - files++);
       Listener listener;
-      EXPECT_EQ(export_checkpoint({.model = options.out, .out = path() / "x", .overwrite = true},
-                                  listener),
+      EXPECT_EQ(export_checkpoint(
+                    {.checkpoint = options.out, .output = {.out = path() / "x", .overwrite = true}},
+                    listener),
                 4);
       EXPECT_TRUE(listener.heard(entry.path().string())) << listener.said;
       std::ofstream(entry.path()) << whole;

@@ -18,6 +18,8 @@
 namespace tiercel::testing {
 namespace {
 
+constexpr int64_t kRowLength = 40;
+
 /// Whole sequences, one in a row.
 class Sequences final : public Batches {
  public:
@@ -68,14 +70,13 @@ class Inference : public ::testing::Test {
   }
 
   TempFolder folder_;
-  TrainOptions options_{.model = folder_.path(),
-                        .from_scratch = true,
-                        .seq_len = 40,
-                        .batch_size = 3,
-                        .precision = DType::f32,
-                        .threads = 1,
-                        .device = DeviceChoice::cpu,
-                        .micro_batch = 2};
+  InferenceOptions options_{.model = folder_.path(),
+                            .from_scratch = true,
+                            .batch_size = 3,
+                            .precision = DType::f32,
+                            .device = DeviceChoice::cpu,
+                            .micro_batch = 2,
+                            .resources = {.threads = 1}};
   std::vector<TokenIds> prompts_;
   std::unique_ptr<Communicator> job_ = make_single_process();
   Observer observer_;
@@ -87,7 +88,7 @@ TEST_F(Inference, GreedyTokensAreTheLikeliestOfOnePassWithoutACache) {
   EXPECT_EQ(continuations.back().size(), 7U) << "the model has 40 positions";
 
   std::map<bool, int> likeliest_by_generated;
-  score_rows(options_, site(), joined(continuations), [&](const RowScores& scores) {
+  score_rows(options_, site(), kRowLength, joined(continuations), [&](const RowScores& scores) {
     for (int64_t token = 0; token < scores.tokens(); ++token) {
       if (!scores.has_target(token)) continue;
       const bool generated = token + 1 >= std::ssize(prompts_[scores.row()]);
@@ -131,23 +132,23 @@ TEST_F(Inference, TheSameBitsWhereverChunksLive) {
   const GenerationOptions generation{.max_tokens = 4, .sampling = {.temperature = 0.7}};
   const auto continuations = generate(options_, site(), generation, prompts_);
   const Sequences rows = joined(continuations);
-  const double loss = score_rows(options_, site(), rows, {}).loss;
+  const double loss = score_rows(options_, site(), kRowLength, rows, {}).loss;
   setenv("TIERCEL_ARENA", "smallest", 1);
   const auto device = make_simulated_device();
   for (Device* where : {static_cast<Device*>(nullptr), device.get()}) {
     EXPECT_EQ(generate(options_, site(where), generation, prompts_), continuations);
-    EXPECT_EQ(score_rows(options_, site(where), rows, {}).loss, loss);
+    EXPECT_EQ(score_rows(options_, site(where), kRowLength, rows, {}).loss, loss);
   }
 }
 
 TEST_F(Inference, AnyGridGivesTheLossOfOneProcess) {
   const Sequences rows = joined(std::vector<TokenIds>(prompts_.size(), {5, 6}));
-  const Evaluation alone = score_rows(options_, site(), rows, {});
+  const Evaluation alone = score_rows(options_, site(), kRowLength, rows, {});
   options_.batch_size = 4;
   for (const GridShape& grid : {GridShape{4, 1, 1, 1}, {1, 2, 2, 1}, {1, 1, 2, 2}}) {
     options_.grid = grid;
     run_thread_job(4, [&](Communicator& job) {
-      const Evaluation shared = score_rows(options_, {job, observer_}, rows, {});
+      const Evaluation shared = score_rows(options_, {job, observer_}, kRowLength, rows, {});
       EXPECT_NEAR(shared.loss / alone.loss, 1, 1e-6);
       EXPECT_EQ(shared.tokens, alone.tokens);
       EXPECT_EQ(shared.target_tokens, alone.target_tokens);

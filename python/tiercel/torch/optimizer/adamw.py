@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from tiercel import _engine
 from tiercel.torch.optimizer import checks, entries, load_hook, loading, saving, tensors
 from tiercel.torch.optimizer.checks import OptimizerMisuse
 from tiercel.torch.optimizer.host_share import update_threads
@@ -49,7 +50,7 @@ class AdamW(torch.optim.Optimizer):
         fused: bool | None = None,
         memory: int | str | None = None,
         offload: Place | Sequence[Place] | None = None,
-        moments: str = "fp32",
+        moments: str = _engine.defaults["moments"],
     ) -> None:
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         defaults |= {"amsgrad": amsgrad, "maximize": maximize}

@@ -22,9 +22,9 @@ RunFiles::RunFiles(const TrainOptions& options, Communicator& job, WarningQueue&
   const Warn warn_once = first ? warnings.sink() : [](const std::string& /*message*/) {};
   refuse_together(job, [&] {
     settings = resolve_settings(options, job.ranks());
-    if (first) check_output(options);
+    if (first) check_output(options.output());
     for (const std::string& warning : settings.model.warnings) warn_once(warning);
-    weights = open_starting_weights(options, settings.model, warn_once);
+    weights = open_starting_weights(options.weights(), settings.model, warn_once);
     batches = open_batches(options.tokens, settings.batches, warn_once);
     facts = facts_of(options, settings, *weights, *batches);
   });
@@ -37,7 +37,10 @@ void RunFiles::open_outputs(const TrainOptions& options, Communicator& job,
   // The model claims its disk space first, so that the store sees what is really left.
   refuse_together(job, [&] {
     if (job.rank() != 0) return;
-    writer = create_model_folder(settings.model, output_folder(options, *weights));
+    ModelFolderOptions folder =
+        output_folder(options.paths(), options.output(), *weights, options.lora.base_name);
+    folder.files = options.model_files;
+    writer = create_model_folder(settings.model, folder);
   });
   refuse_together(job, [&] {
     StoreOptions store_options{.paths = options.offload,

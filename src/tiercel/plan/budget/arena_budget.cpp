@@ -71,13 +71,13 @@ Pages ArenaBudget::probe_scratch() const {
   return Pages(std::min(memory.arena_bytes, kLargestProbeBytes) / kPageBytes * kPageBytes);
 }
 
-ArenaBudget budget_arenas(const TrainOptions& options, const Hardware& hardware,
+ArenaBudget budget_arenas(const Resources& resources, const Hardware& hardware,
                           const MemoryDemand& demand) {
   ArenaBudget budget;
   if (hardware.device != nullptr) {
     hardware.device->backend().reserve(demand.workload);
     budget.device_probe_bytes =
-        device_arena_bytes(hardware.job, *hardware.device, options.device_memory_bytes,
+        device_arena_bytes(hardware.job, *hardware.device, resources.device_memory_bytes,
                            std::max(demand.smallest_device_bytes, kSmallestProbeBytes));
   }
   const bool smallest = wants_smallest_arenas();
@@ -85,8 +85,8 @@ ArenaBudget budget_arenas(const TrainOptions& options, const Hardware& hardware,
   budget.path_in_ram = first_path_in_ram(hardware);
   const MemoryNeeds needs = demand.needs(overhead_bytes(demand, hardware),
                                          budget.arenas.device_bytes, budget.path_in_ram.empty());
-  budget.memory = divide_memory(hardware.job, options.memory_bytes, options.outside_bytes, needs,
-                                demand.remedies(budget.path_in_ram));
+  budget.memory = divide_memory(hardware.job, resources.memory_bytes, resources.outside_bytes,
+                                needs, demand.remedies(budget.path_in_ram));
   budget.arenas.host_bytes =
       smallest ? demand.smallest_host_bytes(budget.arenas.device_bytes) : budget.memory.arena_bytes;
   hardware.cpu.reserve(demand.workload);

@@ -3,7 +3,7 @@
 #include <functional>
 
 #include "tiercel/core/pages.h"
-#include "tiercel/job/train_options.h"
+#include "tiercel/job/shared_options.h"
 #include "tiercel/model/config.h"
 #include "tiercel/plan/budget/memory_budget.h"
 #include "tiercel/plan/budget/ram_files.h"
@@ -43,7 +43,7 @@ struct ArenaBudget {
 
 /// Sizes the arenas within the user's limits, and has the back ends reserve their memory. All ranks
 /// call it, and all throw a UserError if the memory or the device memory of any is too small.
-ArenaBudget budget_arenas(const TrainOptions& options, const Hardware& hardware,
+ArenaBudget budget_arenas(const Resources& resources, const Hardware& hardware,
                           const MemoryDemand& demand);
 
 /// All ranks call it, and all throw a UserError if the paths of any are too small, or are in RAM

@@ -8,7 +8,7 @@
 #include "tiercel/core/host.h"
 #include "tiercel/core/ram_disk.h"
 #include "tiercel/core/units.h"
-#include "tiercel/job/run_defaults.h"
+#include "tiercel/data/batches.h"
 #include "tiercel/plan/budget/arena_budget.h"
 
 namespace tiercel {
@@ -39,11 +39,11 @@ bool may_use_gpu(DeviceChoice choice) {
 
 }  // namespace
 
-LeastMemory least_for(const TrainOptions& options, const JobOutline& outline,
+LeastMemory least_for(DeviceChoice device, const Resources& resources, const JobOutline& outline,
                       const MemoryDemand& demand, const std::filesystem::path& default_scratch) {
-  std::vector<std::string> paths = options.offload;
+  std::vector<std::string> paths = resources.offload;
   if (paths.empty()) paths = {folder_on_disk(default_scratch / "")};
-  const int threads = options.threads.value_or(
+  const int threads = resources.threads.value_or(
       outline.host_ranks == 1 ? default_threads() : ceil_div(usable_cores(), outline.host_ranks));
   int64_t bytes = make_cpu_backend({threads})->workspace_bytes(demand.workload) +
                   transfer_bytes(outline) + kOpeningBytes +
@@ -52,23 +52,19 @@ LeastMemory least_for(const TrainOptions& options, const JobOutline& outline,
     bytes += path.starts_with("s3://") ? kBucketPathBytes : kFolderPathBytes;
   }
   // A device is a second tier to plan.
-  if (may_use_gpu(options.device)) bytes += kDriverBytes + demand.fixed_bytes;
+  if (may_use_gpu(device)) bytes += kDriverBytes + demand.fixed_bytes;
   const std::string path_in_ram = scratch_in_ram(paths);
   return {outline.host_ranks * demand.needs(bytes, 0, path_in_ram.empty()).least_bytes(),
           demand.remedies(path_in_ram)};
 }
 
-TrainOptions with_outlined_rows(TrainOptions options, const JobOutline& outline) {
-  if (!options.tokens.empty() || options.seq_len) return options;
-  const int64_t limit = read_model_config(options.model).max_positions;
-  options.seq_len = std::clamp(round_up(outline.longest_whole, kRowLengthMultiple),
-                               default_row_length(options.eval_tokens, limit), limit);
-  return options;
-}
-
-LeastMemory least_for_merging(const TrainOptions& options) {
-  RamFiles files = model_in_ram(options, read_model_config(options.model));
-  return {files.bytes, std::move(files.remedy)};
+std::optional<int64_t> outlined_row_length(const std::filesystem::path& model,
+                                           const RowOptions& rows, const JobOutline& outline,
+                                           const std::filesystem::path& more_tokens) {
+  if (!rows.tokens.empty() || rows.seq_len) return rows.seq_len;
+  const int64_t limit = read_model_config(model).max_positions;
+  return std::clamp(round_up(outline.longest_whole, kRowLengthMultiple),
+                    default_row_length(more_tokens, limit), limit);
 }
 
 }  // namespace tiercel

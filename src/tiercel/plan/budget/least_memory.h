@@ -1,9 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
+#include <optional>
 #include <string>
 
-#include "tiercel/job/train_options.h"
+#include "tiercel/job/shared_options.h"
 
 // The memory that a job will need, from config.json alone: before any weights are there, any rank
 // is started or any device is opened. Where that leaves something open, the answer is a bound.
@@ -27,13 +29,14 @@ struct LeastMemory {
   int64_t written_bytes = 0;  ///< The part of `bytes` that checkpoints in RAM take already.
 };
 
-/// Of the files of a merged model, which take none unless they are in RAM.
-LeastMemory least_for_merging(const TrainOptions& options);
 /// For the first rank's `demand`. `default_scratch` is where it spills without --offload.
-LeastMemory least_for(const TrainOptions& options, const JobOutline& outline,
+LeastMemory least_for(DeviceChoice device, const Resources& resources, const JobOutline& outline,
                       const MemoryDemand& demand, const std::filesystem::path& default_scratch);
 
-/// The options with the longest rows that the outlined data could get.
-TrainOptions with_outlined_rows(TrainOptions options, const JobOutline& outline);
+/// The longest rows that the outlined data could get, which also hold the records of `more_tokens`.
+/// Once there is a token file or a length, it is `rows.seq_len`.
+std::optional<int64_t> outlined_row_length(const std::filesystem::path& model,
+                                           const RowOptions& rows, const JobOutline& outline,
+                                           const std::filesystem::path& more_tokens = {});
 
 }  // namespace tiercel

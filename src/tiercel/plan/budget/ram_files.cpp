@@ -29,17 +29,18 @@ int64_t bytes_of_files(const std::filesystem::path& folder,
 }
 
 /// The tokenizer and the settings, which a model and each checkpoint have a copy of.
-int64_t copied_bytes(const TrainOptions& options) {
-  return kSmallOutputBytes + bytes_of_files(options.model, {".json", ".txt", ".model", ".jinja"});
+int64_t copied_bytes(const std::filesystem::path& model) {
+  return kSmallOutputBytes + bytes_of_files(model, {".json", ".txt", ".model", ".jinja"});
 }
 
-int64_t saved_weight_bytes(const TrainOptions& options, const ModelConfig& model) {
+int64_t saved_weight_bytes(const WeightOptions& start, std::optional<DType> save_dtype,
+                           const ModelConfig& model) {
   const int64_t count = trained_parameter_count(model);
-  if (options.save_dtype) return count * size_of(*options.save_dtype);
+  if (save_dtype) return count * size_of(*save_dtype);
   const int64_t widest = count * size_of(DType::f32);
   // Weights are saved as wide as they were read, and an adapter may widen them.
-  const int64_t read = bytes_of_files(options.model, {".safetensors"});
-  const bool is_as_read = read > 0 && !options.from_scratch && options.adapter.empty();
+  const int64_t read = bytes_of_files(start.paths.model, {".safetensors"});
+  const bool is_as_read = read > 0 && !start.from_scratch && start.paths.adapter.empty();
   return is_as_read ? std::min(read, widest) : widest;
 }
 
@@ -52,22 +53,24 @@ int64_t checkpoints_at_once(const CheckpointOptions& options, std::optional<int6
 
 }  // namespace
 
-RamFiles model_in_ram(const TrainOptions& options, const ModelConfig& model) {
-  if (options.out.empty() || !is_in_ram(options.out)) return {};
-  const int64_t bytes = saved_weight_bytes(options, model) + copied_bytes(options);
+RamFiles model_in_ram(const WeightOptions& start, const OutputOptions& output,
+                      const ModelConfig& model) {
+  if (output.out.empty() || !is_in_ram(output.out)) return {};
+  const int64_t bytes =
+      saved_weight_bytes(start, output.save_dtype, model) + copied_bytes(start.paths.model);
   return {.bytes = bytes,
           .remedy = fmt::format("{} is in RAM, where the model takes {}: an --out on a disk would "
                                 "spare that.",
-                                options.out.string(), format_bytes(bytes))};
+                                output.out.string(), format_bytes(bytes))};
 }
 
 RamFiles outputs_in_ram(const TrainOptions& options, const ModelConfig& model, const Grid& grid,
                         std::span<const Chunk> state, std::optional<int64_t> steps) {
-  RamFiles files = model_in_ram(options, model);
+  RamFiles files = model_in_ram(options.weights(), options.output(), model);
   if (files.bytes == 0) return {};
   const int64_t model_bytes = files.bytes;
   int64_t one = trained_parameter_count(model) * size_of(options.precision) / grid.ranks() +
-                (grid.rank == 0 ? copied_bytes(options) : 0);
+                (grid.rank == 0 ? copied_bytes(options.model) : 0);
   for (const Chunk& chunk : state) one += chunk.kind == ChunkKind::optimizer ? chunk.bytes : 0;
   const int64_t count = checkpoints_at_once(options.checkpoints, steps);
   // The model claims its space before the run is planned.

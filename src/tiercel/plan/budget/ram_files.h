@@ -16,8 +16,9 @@ struct RamFiles {
   std::string remedy;         ///< A sentence for a refusal, or nothing.
 };
 
-/// The model that `options.out` will get. Its weights may still have to be downloaded.
-RamFiles model_in_ram(const TrainOptions& options, const ModelConfig& model);
+/// The model that `output.out` will get. Its weights may still have to be downloaded.
+RamFiles model_in_ram(const WeightOptions& start, const OutputOptions& output,
+                      const ModelConfig& model);
 
 /// That, on the first rank, and the rank's part of the checkpoints. `steps` may be unknown.
 RamFiles outputs_in_ram(const TrainOptions& options, const ModelConfig& model, const Grid& grid,
