@@ -12,6 +12,7 @@
 #include "bindings.h"
 #include "tiercel/core/interruption.h"
 #include "tiercel/core/outage.h"
+#include "tiercel/optim/moments.h"
 #include "tiercel/optim/offloaded/offloaded_adamw.h"
 #include "tiercel/store/checksum.h"
 #include "tiercel/store/path_spec.h"
@@ -155,6 +156,18 @@ class PythonAdamW {
   OffloadedAdamW optimizer;  ///< Last, because its store may warn until it is closed.
 };
 
+MomentFormat moment_format(std::string_view word) {
+  return meaning_of(kMomentFormats, word).value();
+}
+
+void bind_moments(nb::module_& module) {
+  module.def("moments_of_parameter", [](std::string_view wanted, bool is_vector) {
+    return word_for(kMomentFormats, moments_of_parameter(moment_format(wanted), is_vector));
+  });
+  module.def("has_moment_scales",
+             [](std::string_view moments) { return has_moment_scales(moment_format(moments)); });
+}
+
 void bind_outside_parameter(nb::module_& module) {
   nb::enum_<StatePart>(module, "StatePart")
       .value("scales", StatePart::scales)
@@ -162,10 +175,6 @@ void bind_outside_parameter(nb::module_& module) {
       .value("exp_avg_sq", StatePart::second_moment)
       .value("remainder", StatePart::remainder)
       .value("fingerprints", StatePart::fingerprints);
-  nb::enum_<MomentFormat>(module, "MomentFormat")
-      .value("fp32", MomentFormat::fp32)
-      .value("bf16", MomentFormat::bf16)
-      .value("int8", MomentFormat::int8);
   nb::enum_<DType>(module, "StateDType")
       .value("float32", DType::f32)
       .value("bfloat16", DType::bf16)
@@ -173,7 +182,10 @@ void bind_outside_parameter(nb::module_& module) {
       .value("uint8", DType::u8);
 
   nb::class_<OutsideParameter>(module, "OutsideParameter")
-      .def(nb::init<int64_t, DType, MomentFormat>())
+      .def("__init__",
+           [](OutsideParameter* self, int64_t size, DType dtype, std::string_view moments) {
+             new (self) OutsideParameter{size, dtype, moment_format(moments)};
+           })
       .def("dtype_of", &OutsideParameter::dtype_of)
       .def("entries_of", [](const OutsideParameter& parameter, StatePart part) {
         return parameter.entries_of(part, {0, parameter.size}).size();
@@ -184,6 +196,7 @@ void bind_outside_parameter(nb::module_& module) {
 
 void bind_optimizer(nb::module_& module) {
   using Released = nb::call_guard<nb::gil_scoped_release>;
+  bind_moments(module);
   bind_outside_parameter(module);
 
   nb::class_<PythonAdamW>(module, "OffloadedAdamW")

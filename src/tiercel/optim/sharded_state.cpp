@@ -3,16 +3,12 @@
 #include <utility>
 
 #include "tiercel/core/hash.h"
+#include "tiercel/optim/moments.h"
 
 namespace tiercel {
 namespace {
 
 constexpr int64_t kSectionAlignmentBytes = 256;
-
-DType dtype_of(MomentFormat format) {
-  if (format == MomentFormat::fp32) return DType::f32;
-  return format == MomentFormat::bf16 ? DType::bf16 : DType::u8;
-}
 
 }  // namespace
 
@@ -41,7 +37,7 @@ ShardedState::ShardedState(const std::vector<Parameter>& parameters, const Grid&
   const auto block = static_cast<uint64_t>(grid.rank % grid.stride(Axis::z));
   for (const Parameter& parameter : parameters) {
     const DType dtype = parameter.is_vector ? DType::f32 : precision;
-    const MomentFormat format = parameter.is_vector ? MomentFormat::fp32 : settings.moments;
+    const MomentFormat format = moments_of_parameter(settings.moments, parameter.is_vector);
     Shard shard{.sharding = Sharding(parameter, grid)};
     shard.weights = add_chunk(ChunkKind::weights, dtype, shard.sharding.owned.size());
     if (!parameter.frozen) {
@@ -87,10 +83,10 @@ void ShardedState::add_optimizer_chunk(Shard& shard, MomentFormat format) {
   };
   const int64_t count = shard.weights.size();
   if (shard.weights.dtype == DType::bf16) shard.remainder = section(DType::i16, count);
-  shard.first_moment = section(dtype_of(format), count);
-  shard.second_moment = section(dtype_of(format), count);
-  if (format == MomentFormat::int8) {
-    shard.scales = section(DType::f32, 2 * ceil_div(count, kMomentBlockValues));
+  shard.first_moment = section(moment_dtype(format), count);
+  shard.second_moment = section(moment_dtype(format), count);
+  if (has_moment_scales(format)) {
+    shard.scales = section(DType::f32, moment_scales(format, {0, count}).size());
   }
   shard.optimizer = add_chunk(ChunkKind::optimizer, DType::f32, bytes / size_of(DType::f32));
 }

@@ -2,6 +2,8 @@
 
 #include <fmt/ranges.h>
 
+#include "tiercel/optim/moments.h"
+
 namespace tiercel {
 namespace {
 
@@ -12,7 +14,7 @@ constexpr int64_t kTokensPerUpdate = 64;
 MomentFormat moments_of(const TrainingJob& job) {
   for (ParameterId id = 0; id < std::ssize(job.decoder.parameters()); ++id) {
     const DType dtype = job.state.shard(id).first_moment.dtype;
-    if (dtype != DType::f32) return dtype == DType::bf16 ? MomentFormat::bf16 : MomentFormat::int8;
+    if (dtype != DType::f32) return moment_format_of(dtype);
   }
   return MomentFormat::fp32;
 }

@@ -54,22 +54,24 @@ class Form:
 
     @staticmethod
     def of(parameter: torch.Tensor, moments: str, name: str) -> "Form":
-        if moments == "int8" and tensors.is_sharded(parameter):
+        if _engine.has_moment_scales(moments) and tensors.is_sharded(parameter):
             raise OptimizerMisuse(
                 f"{name} is a DTensor, and the blocks of int8 moments cannot be saved as one. "
                 'Give `moments="bf16"`.'
             )
         shape = tuple(tensors.local(parameter).shape)
-        # As in `tiercel train`, biases and norm weights keep exact moments.
-        return Form(shape, parameter.dtype, moments if parameter.dim() > 1 else "fp32")
+        return Form(
+            shape, parameter.dtype, _engine.moments_of_parameter(moments, parameter.dim() <= 1)
+        )
 
     def for_engine(self) -> _engine.OutsideParameter:
         dtype = _engine.StateDType[str(self.dtype).removeprefix("torch.")]
         size = torch.Size(self.shape).numel()
-        return _engine.OutsideParameter(size, dtype, _engine.MomentFormat[self.moments])
+        return _engine.OutsideParameter(size, dtype, self.moments)
 
     def key_of(self, part: _engine.StatePart) -> str:
-        return CODE_KEYS.get(part.name, part.name) if self.moments == "int8" else part.name
+        holds_codes = _engine.has_moment_scales(self.moments)
+        return CODE_KEYS.get(part.name, part.name) if holds_codes else part.name
 
     def parts(self) -> Shapes:
         """The shape and the dtype of each tensor of the state, by its key in a state dict."""
@@ -118,7 +120,7 @@ class Slot:
 class Storage:
     def __init__(self, memory: object, offload: object, moments: object) -> None:
         self.options = memory, offload, moments
-        self.moments = read_option("moments", values.one_of("fp32", "bf16", "int8"), moments)
+        self.moments = read_option("moments", values.one_of(*_engine.choices["moments"]), moments)
         self.slots: dict[torch.Tensor, Slot] = {}
         paths = [] if offload is None else read_option("offload", values.places, offload)
         self.paths = paths

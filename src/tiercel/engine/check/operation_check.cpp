@@ -2,6 +2,7 @@
 
 #include "tiercel/backend/cpu/cpu_backend.h"
 #include "tiercel/engine/check/operation_cases.h"
+#include "tiercel/optim/moments.h"
 
 namespace tiercel {
 namespace {
@@ -152,7 +153,6 @@ bool cpu_fuses_products() {
 }
 
 void check_update(const OperationCases& cases, MomentFormat format, bool exact) {
-  constexpr DType kStored[] = {DType::f32, DType::bf16, DType::u8};
   Trial& trial = cases.trial;
   trial.start(cases.ragged);
   const int64_t size = 16 * cases.width();
@@ -160,10 +160,10 @@ void check_update(const OperationCases& cases, MomentFormat format, bool exact) 
   const Tensor master = trial.random(DType::f32, 1, size, 0.05F);
   const Tensor halves = trial.blank(DType::bf16, 1, size);
   const Tensor remainder = trial.blank(DType::i16, 1, size);
-  const Tensor first = trial.zeros(kStored[static_cast<int>(format)], 1, size);
+  const Tensor first = trial.zeros(moment_dtype(format), 1, size);
   const Tensor second = trial.zeros(first.dtype, 1, size);
-  const Tensor scales = format == MomentFormat::int8
-                            ? trial.zeros(DType::f32, 1, 2 * ceil_div(size, kMomentBlockValues))
+  const Tensor scales = has_moment_scales(format)
+                            ? trial.zeros(DType::f32, 1, moment_scales(format, {0, size}).size())
                             : Tensor{};
   cases.compare("split_master", master, kSameBits, [&](Backend& backend, Twins on) {
     backend.split_master(on(master), on(halves), on(remainder));

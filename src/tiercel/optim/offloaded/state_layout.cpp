@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "tiercel/core/pages.h"
+#include "tiercel/optim/moments.h"
 #include "tiercel/optim/offloaded/fingerprints.h"
 
 namespace tiercel {
@@ -19,18 +20,16 @@ constexpr int64_t kValuesWorthAligning = 1024;
 DType OutsideParameter::dtype_of(StatePart part) const {
   if (part == StatePart::remainder) return DType::i16;
   if (part == StatePart::fingerprints) return DType::u8;
-  if (part == StatePart::scales || format == MomentFormat::fp32) return DType::f32;
-  return format == MomentFormat::bf16 ? DType::bf16 : DType::u8;
+  return part == StatePart::scales ? DType::f32 : moment_dtype(format);
 }
 
 Range OutsideParameter::entries_of(StatePart part, Range values) const {
   if (part == StatePart::remainder) return dtype == DType::bf16 ? values : Range{};
-  static_assert(kFingerprintedValues == kMomentBlockValues);
-  const Range blocks{values.begin / kMomentBlockValues, ceil_div(values.end, kMomentBlockValues)};
-  if (part == StatePart::fingerprints)
-    return blocks.scaled(dtype == DType::bf16 ? kFingerprintBytes : 0);
-  if (part == StatePart::scales) return blocks.scaled(format == MomentFormat::int8 ? 2 : 0);
-  return values;
+  if (part == StatePart::scales) return moment_scales(format, values);
+  if (part != StatePart::fingerprints) return values;
+  const Range blocks{values.begin / kFingerprintedValues,
+                     ceil_div(values.end, kFingerprintedValues)};
+  return blocks.scaled(dtype == DType::bf16 ? kFingerprintBytes : 0);
 }
 
 int64_t OutsideParameter::state_bytes(int64_t values) const {
@@ -44,7 +43,8 @@ int64_t OutsideParameter::state_bytes(int64_t values) const {
 void StateLayout::add(const OutsideParameter& parameter) {
   TIERCEL_ASSERT(parameter.size >= 0);
   TIERCEL_ASSERT(parameter.dtype == DType::f32 || parameter.dtype == DType::bf16);
-  const bool has_blocks = parameter.format == MomentFormat::int8 || parameter.dtype == DType::bf16;
+  static_assert(kFingerprintedValues == kMomentBlockValues);
+  const bool has_blocks = has_moment_scales(parameter.format) || parameter.dtype == DType::bf16;
   const int64_t grain = has_blocks ? kMomentBlockValues : kVectorValues;
   TIERCEL_ASSERT(parameter.state_bytes(grain) <= chunk_bytes_);
   const int64_t alignment =

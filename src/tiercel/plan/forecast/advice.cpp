@@ -11,6 +11,7 @@
 #include "tiercel/core/host.h"
 #include "tiercel/core/interruption.h"
 #include "tiercel/core/units.h"
+#include "tiercel/optim/moments.h"
 #include "tiercel/plan/search/estimate.h"
 
 namespace tiercel {
@@ -224,11 +225,11 @@ class Adviser {
         "fewer, larger steps for the same tokens");
     const RunSchedules& schedules = job_.plan.schedules;
     if (schedules.host.total_storage_bytes() + schedules.device.total_storage_bytes() == 0) return;
-    for (const MomentFormat format : {MomentFormat::bf16, MomentFormat::int8}) {
-      if (format <= base_.shape.moments) continue;
+    for (const Word<MomentFormat>& format : kMomentFormats) {
+      if (format.value <= base_.shape.moments) continue;
       add(
-          outlook_.advice, format == MomentFormat::bf16 ? "--moments bf16" : "--moments int8",
-          [&](Case& one) { one.shape.moments = format; }, "rounds Adam's moments");
+          outlook_.advice, fmt::format("--moments {}", format.text),
+          [&](Case& one) { one.shape.moments = format.value; }, "rounds Adam's moments");
     }
   }
 
