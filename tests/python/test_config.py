@@ -73,6 +73,13 @@ def test_mistakes_are_named(content, message):
     assert message in str(refusal.value)
 
 
+@pytest.mark.parametrize("command", ["generate", "merge", "export"])
+def test_data_is_refused_by_a_command_that_reads_none(command, capsys):
+    Path("run.yaml").write_text("model: model\ndata: data.txt\n")
+    assert main([command, "--config", "run.yaml"]) == 2
+    assert "run.yaml, line 2: there is no option data" in capsys.readouterr().err
+
+
 def test_a_file_can_hold_the_whole_command(capsys):
     write_model(Path("model"), make_tokenizer("gpt2"))
     Path("data.txt").write_text(PROSE[:2000])

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from tiercel import _engine
 from tiercel.errors import UserError
@@ -63,6 +63,9 @@ def _completed(name: str, declared: Declaration) -> Declaration:
 class OptionSet:
     """What the user chose. None leaves the choice to the engine."""
 
+    ARGUMENTS: ClassVar[Mapping[str, values.Reader[Any]]] = {"model": values.path}
+    """What the command takes beside its options. A `--config` file may name those too."""
+
     @classmethod
     def declarations(cls) -> dict[str, Declaration]:
         """With the engine's choices and defaults."""
@@ -80,7 +83,8 @@ class OptionSet:
             return merged
         from tiercel.options.config_file import fill_from_config
 
-        return fill_from_config(merged, _read_one("config", values.path, file), cls.readers())
+        path = _read_one("config", values.path, file)
+        return fill_from_config(merged, path, cls.readers(), cls.ARGUMENTS)
 
     @classmethod
     def read(cls, given: Mapping[str, object]) -> Self:

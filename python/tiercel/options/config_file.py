@@ -11,7 +11,8 @@ from tiercel.options import values
 from tiercel.options.names import RIVALS, suggest
 from tiercel.options.yaml_file import YamlFile, entries_of, is_null, name_of
 
-ARGUMENTS: dict[str, values.Reader[Any]] = {"model": values.path, "data": values.places}
+Readers = Mapping[str, values.Reader[Any]]
+
 # What other trainers call the same thing.
 KNOWN_AS = {
     "base_model": "model",
@@ -33,18 +34,18 @@ KNOWN_AS = {
 
 
 def fill_from_config(
-    given: Mapping[str, object], file: Path, readers: Mapping[str, values.Reader[Any]]
+    given: Mapping[str, object], file: Path, readers: Readers, arguments: Readers
 ) -> dict[str, object]:
-    """The file may name the model and the data too, which count if `given` has those keys."""
+    """The file may name the `arguments` too, which count if `given` has those keys."""
     merged = dict(given)
-    for name, value in _read(file, ARGUMENTS | dict(readers)).items():
+    for name, value in _read(file, {**arguments, **readers}).items():
         wanted = name in readers or name in given
         if wanted and given.get(name) is None and given.get(RIVALS.get(name, name)) is None:
             merged[name] = value
     return merged
 
 
-def _read(path: Path, readers: Mapping[str, values.Reader[Any]]) -> dict[str, object]:
+def _read(path: Path, readers: Readers) -> dict[str, object]:
     found: dict[str, object] = {}
     file = YamlFile(path, "--config", "options", "lr: 1e-4")
     for key, node in file.entries():

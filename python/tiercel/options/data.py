@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from tiercel.options import values
 from tiercel.options.base import OptionSet, option, python_option
@@ -124,6 +124,8 @@ class ChatOptions(OptionSet):
 
 @dataclass(frozen=True, kw_only=True)
 class DataOptions(ChatOptions):
+    ARGUMENTS: ClassVar = {**OptionSet.ARGUMENTS, "data": values.places}
+
     columns: dict[str, str] | None = python_option(
         DATA,
         _columns,
