@@ -14,7 +14,7 @@ import jobs
 import tiercel
 from optimizers import assert_same_bits, train
 from stored_formats import digest_of_tensors, figures_of
-from tiercel import canary_lists
+from tiercel.files import canary_lists
 from tiercel.torch import AdamW
 
 RELEASE = Path(__file__).parents[1] / "fixtures/first-release"
