@@ -1,11 +1,14 @@
 """The `tiercel` command."""
 
 import argparse
+import gc
 import io
 import os
+import sys
 import time
 from collections.abc import Sequence
 from contextlib import redirect_stderr, redirect_stdout, suppress
+from importlib import import_module
 from typing import Any
 
 from tiercel import _engine
@@ -22,9 +25,9 @@ SIGNALLED = 128
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Runs a command and returns its exit code."""
+    """Runs a command, by default that of this process, and returns its exit code."""
     with guarded_streams():
-        code = _run(_parse(arguments))
+        code = _run(_parse_own() if arguments is None else _parse(arguments))
         if code < SIGNALLED:
             wait_for_reader()
     _engine.limit_wait_at_exit()
@@ -49,16 +52,28 @@ def _run(given: dict[str, Any]) -> int:
         return exit_code_of(error)
 
 
-def _parse(arguments: Sequence[str] | None) -> dict[str, Any]:
+def _parse_own() -> dict[str, Any]:
+    """Modules live as long as the process. Walking them for garbage would be a fifth of a start."""
+    gc.disable()
+    try:
+        return _parse(sys.argv[1:])
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _parse(arguments: Sequence[str]) -> dict[str, Any]:
     """Under a launcher, the first rank alone complains of a mistake."""
+    parser = _parser(arguments)
     if not is_first_process():
         with suppress(SystemExit), redirect_stderr(io.StringIO()), redirect_stdout(io.StringIO()):
-            return vars(_parser().parse_args(arguments))
+            return vars(parser.parse_args(arguments))
         time.sleep(2 * ECHO_WAIT_SECONDS)  # If the job still runs then, the mistake is ours alone.
-    return vars(_parser().parse_args(arguments))
+    return vars(parser.parse_args(arguments))
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
+    """If the arguments name a command, no other is imported."""
     # Abbreviations are off because each new option would break some of them.
     parser = argparse.ArgumentParser(
         prog="tiercel",
@@ -68,6 +83,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"tiercel {_engine.version}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for command in COMMANDS:
-        command.declare(commands)
+    named = [name for name in arguments[:1] if name in COMMANDS]
+    for name in named or COMMANDS:
+        import_module(f"tiercel.commands.{COMMANDS[name]}").declare(commands)
     return parser

@@ -1,15 +1,14 @@
 """The commands of `tiercel`. Each module has `declare`, which adds its parser."""
 
-from tiercel.commands import audit, data, doctor, evaluate, export, generate, merge, plan, train
-
-COMMANDS = [
-    train,
-    plan,
-    evaluate,
-    generate,
-    audit,
-    data,
-    export,
-    merge,
-    doctor,
-]
+COMMANDS = {
+    "train": "train",
+    "plan": "plan",
+    "eval": "evaluate",
+    "generate": "generate",
+    "audit": "audit",
+    "data": "data",
+    "export": "export",
+    "merge": "merge",
+    "doctor": "doctor",
+}
+"""The module of each, in the order of the help."""

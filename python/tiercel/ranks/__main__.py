@@ -1,5 +1,6 @@
 """A rank that `--ranks` started. It gets its work from the parent, and prints nothing itself."""
 
+import gc
 import os
 import select
 import signal
@@ -112,4 +113,5 @@ def main(address: str) -> int:
 
 
 if __name__ == "__main__":
+    gc.freeze()  # Spares each collection a walk over the modules.
     sys.exit(main(sys.argv[1]))
