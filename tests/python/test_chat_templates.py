@@ -1,6 +1,5 @@
 """Random chats under every real template that TRL ships, beside what transformers makes of them."""
 
-import gc
 import json
 import re
 from collections import Counter
@@ -208,16 +207,6 @@ def try_template(folder, name, seed):
             check_examples(model, record, examples)
             counts[label, "learned"] += 1
     return counts
-
-
-@pytest.fixture(scope="module", autouse=True)
-def quick_collections():
-    """Each reading collects garbage, and would walk all of PyTorch's objects to do so."""
-    import transformers.tokenization_utils_tokenizers  # noqa: F401
-
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
