@@ -12,8 +12,6 @@ DEMO := build/demo
 DEMO_MODEL := distilbert/distilgpt2
 PIP_INSTALL := scripts/install-python-packages $(VENV)
 CONFIGURE := cmake --preset default --log-level=WARNING -DTIERCEL_WERROR=$(WERROR)
-CTEST := ctest --preset default --parallel 2
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 CPP_FILES = $(shell find $(wildcard src bindings tests benchmarks examples) -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
@@ -35,19 +33,11 @@ demo: build
 	  --steps 32 --batch-size 4 --seq-len 256 --lr 2e-4 --warmup 2
 	@$(BIN)/python scripts/demo.py compare $(DEMO_MODEL) $(DEMO)/tuned
 
-# Tests run side by side, so idle threads must not spin.
-test: export OMP_WAIT_POLICY := passive
-test: export TIERCEL_CACHE := $(CURDIR)/$(BUILD)/test-cache
 test: $(VENV)/has-tiercel $(VENV)/has-build $(VENV)/has-test packages-test
 	$(CONFIGURE) -DTIERCEL_TESTS=ON
 	cmake --build $(BUILD)
-	rm -rf "$$TIERCEL_CACHE"
 	scripts/install-minio || $(PIP_INSTALL) --group s3-fallback
-	scripts/with-s3-server sh -ec '$(CTEST); $(PYTEST)'
-ifneq ($(shell grep -m1 -o avx512f /proc/cpuinfo),)
-	TIERCEL_MAX_ISA=avx2 $(CTEST) --tests-regex 'backend|optim|checkpoint|engine'
-	TIERCEL_MAX_ISA=avx2 $(PYTEST) -m numeric
-endif
+	scripts/run-tests
 
 # Needs root, and installs Slurm and two more MPIs. `make test` covers the default MPI.
 test-clusters: build $(VENV)/has-test

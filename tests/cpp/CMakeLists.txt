@@ -10,6 +10,12 @@ tiercel_compile_by_folder(test_support)
 
 add_library(sanitizer_defaults OBJECT support/sanitizer_defaults.cpp)
 
+# Tests with the label `numeric` run again under AVX2. The suites of the kernels have it whole. Of
+# the others, all have it that set a tolerance, and some that want the same bits at other addresses.
+string(JOIN : numeric_engine SameBits.WhereverChunksLive SameBits.OfAdapters Grid.* Groups.*
+       Inference.* HeldOut.LeavesAGridsBitsAlone OperationCheck.PassesOnADeviceThatIsRight)
+string(JOIN : numeric_checkpoint Resume.*SameBits Resume.*ToRounding Resume.SmallMoments*)
+
 # One program for each folder of the library: tests/cpp/store becomes store_tests.
 foreach(folder core backend comm store schedule model optim data machine job plan checkpoint engine)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
@@ -23,7 +29,11 @@ foreach(folder core backend comm store schedule model optim data machine job pla
     if(NOT folder STREQUAL backend)
       tiercel_compile_by_folder(${folder}_tests)
     endif()
-    add_test(NAME ${folder} COMMAND ${folder}_tests)
+    add_test(NAME ${folder} COMMAND ${folder}_tests --gtest_filter=-${numeric_${folder}})
+    if(numeric_${folder})
+      add_test(NAME ${folder}_numeric COMMAND ${folder}_tests --gtest_filter=${numeric_${folder}})
+      set_tests_properties(${folder}_numeric PROPERTIES LABELS numeric COST 100)
+    endif()
   endif()
 endforeach()
 foreach(folder comm machine checkpoint engine)
@@ -31,6 +41,8 @@ foreach(folder comm machine checkpoint engine)
 endforeach()
 # The longest start first.
 set_tests_properties(checkpoint engine PROPERTIES COST 100)
+set_tests_properties(backend optim PROPERTIES LABELS numeric)
+set_tests_properties(store PROPERTIES RESOURCE_LOCK s3_server)
 
 if(TARGET tiercel_mpi)
   add_subdirectory(comm/ranks)

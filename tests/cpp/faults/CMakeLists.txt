@@ -6,5 +6,5 @@ target_link_libraries(fault_tests PRIVATE test_support GTest::gtest_main nlohman
 # The C++ library and libcurl have to reach the program's versions of the system's calls too.
 set_target_properties(fault_tests PROPERTIES ENABLE_EXPORTS ON)
 add_test(NAME faults COMMAND fault_tests)
-# It restarts the S3 server, which other tests use.
-set_tests_properties(faults PROPERTIES RUN_SERIAL ON)
+# It restarts the S3 server, which the store's tests use.
+set_tests_properties(faults PROPERTIES RESOURCE_LOCK s3_server COST 50)
