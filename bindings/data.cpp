@@ -10,6 +10,7 @@
 #include "bindings.h"
 #include "engine_call.h"
 #include "tiercel/core/host.h"
+#include "tiercel/core/machine_cache.h"
 #include "tiercel/data/goldfish.h"
 #include "tiercel/data/packed_part.h"
 #include "tiercel/data/token_file.h"

@@ -7,6 +7,8 @@
 #include <string>
 #include <string_view>
 
+#include "tiercel/core/machine_cache.h"
+
 namespace tiercel {
 
 /// The strategies chosen on one kind of machine, shared by all its processes.
@@ -23,7 +25,7 @@ class TuningFile {
 
  private:
   std::string machine_;
-  std::filesystem::path path_;
+  MachineCacheFile file_;
 };
 
 }  // namespace tiercel

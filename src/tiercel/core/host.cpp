@@ -29,11 +29,6 @@ int own_physical_cores() {
   return std::max(1, static_cast<int>(first_siblings.size()));
 }
 
-std::filesystem::path path_from_environment(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : value;
-}
-
 }  // namespace
 
 int64_t available_memory_bytes() {
@@ -71,15 +66,6 @@ int default_threads() {
   const bool is_valid =
       first > 0 && first <= kMostThreads && (*end == '\0' || *end == ',' || *end == ' ');
   return is_valid ? static_cast<int>(first) : usable_cores();
-}
-
-std::filesystem::path cache_folder() {
-  if (auto own = path_from_environment("TIERCEL_CACHE"); !own.empty()) return own;
-  if (auto user = path_from_environment("XDG_CACHE_HOME"); user.is_absolute()) {
-    return user / "tiercel";
-  }
-  if (auto home = path_from_environment("HOME"); !home.empty()) return home / ".cache/tiercel";
-  return {};
 }
 
 }  // namespace tiercel

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 
 namespace tiercel {
 
@@ -19,9 +18,5 @@ int usable_cores();
 
 /// The default of --threads: the first number in $OMP_NUM_THREADS, or else the usable cores.
 int default_threads();
-
-/// Where Tiercel keeps what it has measured: $TIERCEL_CACHE, or tiercel in the user's cache
-/// folder. It may not exist yet, and is empty for a user with no home.
-std::filesystem::path cache_folder();
 
 }  // namespace tiercel

@@ -4,7 +4,7 @@
 #include <sys/vfs.h>
 #include <unistd.h>
 
-#include "tiercel/core/host.h"
+#include "tiercel/core/machine_cache.h"
 
 namespace tiercel {
 namespace {

@@ -6,6 +6,7 @@
 #include "tiercel/backend/cpu/cpu_backend.h"
 #include "tiercel/comm/agreement.h"
 #include "tiercel/core/host.h"
+#include "tiercel/core/machine_cache.h"
 #include "tiercel/core/ram_disk.h"
 #include "tiercel/engine/check/checked_device.h"
 #include "tiercel/job/model_source.h"

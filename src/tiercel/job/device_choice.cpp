@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "tiercel/comm/agreement.h"
-#include "tiercel/core/host.h"
+#include "tiercel/core/machine_cache.h"
 #include "tiercel/core/units.h"
 #include "tiercel/device/cuda_loader.h"
 

@@ -7,11 +7,12 @@
 #include <string>
 #include <vector>
 
+#include "tiercel/core/machine_cache.h"
+
 namespace tiercel {
 
 /// What is known of one kind of machine, shared by all its processes: lists of numbers by name.
-/// A file that is missing, damaged or cannot be written is no error, since all can be measured
-/// anew.
+/// A file that is damaged counts as empty.
 class ProfileFile {
  public:
   using Numbers = std::vector<double>;
@@ -29,9 +30,7 @@ class ProfileFile {
   bool update(const std::function<void(Entries&)>& change);
 
  private:
-  void read();
-
-  std::filesystem::path path_;
+  MachineCacheFile file_;
   std::string machine_;
   Entries entries_;
 };

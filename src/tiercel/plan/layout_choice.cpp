@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "tiercel/core/host.h"
+#include "tiercel/core/machine_cache.h"
 #include "tiercel/plan/budget/arena_budget.h"
 #include "tiercel/plan/planner_inputs.h"
 #include "tiercel/plan/search/layout_search.h"

@@ -16,7 +16,8 @@ namespace {
 class TuningFileTest : public ::testing::Test {
  protected:
   std::filesystem::path file() const {
-    return std::filesystem::directory_iterator(folder_.path())->path();
+    std::filesystem::path path = std::filesystem::directory_iterator(folder_.path())->path();
+    return path.extension() == ".lock" ? path.replace_extension() : path;
   }
   std::string text() const { return (std::ostringstream() << std::ifstream(file()).rdbuf()).str(); }
   void overwrite(const std::string& text) const { std::ofstream(file()) << text; }

@@ -107,7 +107,8 @@ TEST_F(Profiling, ADecisionThatCannotBeKeptIsNotTaken) {
 
 TEST_F(Profiling, ADamagedFileIsMeasuredAnew) {
   settle(1);
-  const auto file = std::filesystem::directory_iterator(rank_.options.folder)->path();
+  auto file = std::filesystem::directory_iterator(rank_.options.folder)->path();
+  if (file.extension() == ".lock") file.replace_extension();
   for (const char* content : {"", "{\"entries\": {\"question\": [1", "[]", R"({"entries": 3})",
                               R"({"entries": {"question": [-1, 0, 0, 0, 1e300]}})"}) {
     std::ofstream(file) << content;

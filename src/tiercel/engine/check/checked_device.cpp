@@ -1,7 +1,7 @@
 #include "tiercel/engine/check/checked_device.h"
 
 #include "tiercel/comm/agreement.h"
-#include "tiercel/core/host.h"
+#include "tiercel/core/machine_cache.h"
 #include "tiercel/device/cuda_loader.h"
 #include "tiercel/engine/check/device_check.h"
 #include "tiercel/engine/check/operation_check.h"

@@ -1,10 +1,9 @@
 #include "tiercel/engine/check/device_check.h"
 
 #include <cmath>
-#include <fstream>
 
 #include "tiercel/backend/cpu/cpu_backend.h"
-#include "tiercel/core/hash.h"
+#include "tiercel/core/machine_cache.h"
 #include "tiercel/engine/check/operation_check.h"
 #include "tiercel/engine/check/tiny_run.h"
 
@@ -61,17 +60,12 @@ void check_device(Device& device) {
 }
 
 void check_device_once(Device& device, const std::filesystem::path& cache_folder) {
-  if (cache_folder.empty()) return check_device(device);
   const std::string subject =
       fmt::format("Tiercel {} on {}", TIERCEL_VERSION, device.description());
-  uint64_t key = 0;
-  for (const unsigned char letter : subject) key = mix_bits(key, letter);
-  const std::filesystem::path record = cache_folder / fmt::format("checked-v1-{:016x}.txt", key);
-  std::error_code unwritable;  // Then the check runs every time.
-  if (exists(record, unwritable)) return;
+  const MachineCacheFile record(cache_folder, kDeviceCheckCache, subject);
+  if (record.read() == subject + '\n') return;
   check_device(device);
-  create_directories(cache_folder, unwritable);
-  std::ofstream(record) << subject << '\n';
+  record.update([&](const std::string& /*text*/) { return subject + '\n'; });
 }
 
 }  // namespace tiercel
