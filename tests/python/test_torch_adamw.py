@@ -18,8 +18,8 @@ import transformers
 
 import tiercel
 from optimizers import assert_close, assert_same_bits, make_parameters, train
-from tiercel.torch import AdamW
-from tiercel.torch.optimizer import host_share, tensors
+from tiercel.torch import AdamW, host_share
+from tiercel.torch.optimizer import tensors
 
 S3 = os.environ.get("TIERCEL_TEST_S3")
 MIB = 2**20

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import os
 import re
 import runpy
 import sys
@@ -28,7 +29,7 @@ from parallel_models import (
     make_model,
     recompute_layers,
 )
-from tiercel import RunError, UserError
+from tiercel import RunError, UserError, _engine
 from tiercel.torch import AdamW, parallelize
 from tiercel.torch.parallel.grid import Axis
 from torch_ranks import from_all, run_ranks
@@ -355,6 +356,16 @@ def the_planner_minds_the_batch(_folder):
     assert from_all(model.parallel.grid) in ([ON_X] * 2, [ON_Y] * 2)
 
 
+def the_planner_counts_a_hosts_ranks_as_the_launcher_does(_folder):
+    for told, expected in ((("2", "2"), 2), (("1", "1"), 1), (("2", "1"), 1), (("3", "3"), 1)):
+        with (
+            mock.patch.dict(os.environ, LOCAL_WORLD_SIZE=told[dist.get_rank()]),
+            mock.patch.object(_engine, "choose_module_grid", return_value=ON_D) as choose,
+        ):
+            parallelize(nn.Linear(2, 2))
+        assert choose.call_args.kwargs["ranks_per_host"] == expected, told
+
+
 def the_example_learns(folder):
     make_model("llama").save_pretrained(folder / "base")
     dist.barrier()
@@ -392,6 +403,7 @@ CHECKS = [
     what_stays_whole_of_a_mixture_is_told,
     mistakes_raise_on_all_ranks,
     the_planner_minds_the_batch,
+    the_planner_counts_a_hosts_ranks_as_the_launcher_does,
     the_example_learns,
 ]
 

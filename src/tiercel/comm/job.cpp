@@ -16,10 +16,10 @@
 #include "tiercel/comm/mpi_loader.h"
 #include "tiercel/comm/pacing.h"
 #include "tiercel/comm/progress.h"
+#include "tiercel/comm/transport.h"
 #include "tiercel/core/cpus.h"
 #include "tiercel/core/interruption.h"
 #include "tiercel/core/outage.h"
-#include "tiercel/core/units.h"
 
 namespace tiercel {
 namespace {
@@ -114,10 +114,8 @@ class WatchedJob final : public Job {
     return {bytes_sent_[0], bytes_sent_[1], bytes_sent_[2], bytes_sent_[3]};
   }
 
-  /// MPI stages data in a shared segment of each rank on the host, and in buffers for the network.
   int64_t overhead_bytes() const override {
-    const int64_t neighbours = std::ssize(host_ranks());
-    return (2 + 2 * std::min<int64_t>(neighbours, 16) + (neighbours < ranks_ ? 8 : 0)) * kMiB;
+    return mpi_staging_bytes(ranks_, std::ssize(host_ranks()));
   }
 
   bool has_advanced_within(double seconds) const override {

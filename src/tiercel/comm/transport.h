@@ -1,10 +1,19 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <span>
 
+#include "tiercel/core/units.h"
+
 namespace tiercel {
+
+/// MPI stages data in a shared segment of each rank on the host, and in buffers for the network.
+constexpr int64_t mpi_staging_bytes(int64_t ranks, int64_t host_ranks) {
+  return (2 + 2 * std::min<int64_t>(host_ranks, 16) + (host_ranks < ranks ? 8 : 0)) * kMiB;
+}
 
 /// Tagged messages between the ranks of a job: all that Tiercel asks of MPI. Messages of one sender
 /// and tag meet receives in the order of their start. No call waits for a peer, one thread calls at

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from tiercel import _engine
+from tiercel.torch.host_share import update_threads
 from tiercel.torch.optimizer import checks, entries, load_hook, loading, saving, tensors
 from tiercel.torch.optimizer.checks import OptimizerMisuse
-from tiercel.torch.optimizer.host_share import update_threads
 from tiercel.torch.optimizer.saving import StateDict
 from tiercel.torch.optimizer.storage import Form, Storage
 

@@ -20,9 +20,9 @@ import torch
 from tiercel import _engine
 from tiercel.errors import RunError, UserError
 from tiercel.options import values
+from tiercel.torch.host_share import host_ranks
 from tiercel.torch.optimizer import spill, tensors
 from tiercel.torch.optimizer.checks import OptimizerFailure, OptimizerMisuse, read_option
-from tiercel.torch.optimizer.host_share import host_ranks
 
 Shapes = Mapping[str, tuple[tuple[int, ...], torch.dtype]]
 

@@ -1,17 +1,15 @@
 """Times the job's devices and collectives for the engine's planner, which chooses the grid."""
 
 import functools
-import socket
 import statistics
 import time
-import zlib
-from collections import Counter
 from collections.abc import Callable
 
 import torch
 
 from tiercel import _engine
 from tiercel._engine import LinearRole
+from tiercel.torch.host_share import host_ranks
 from tiercel.torch.parallel.grid import Axis, GridShape, sendable
 from tiercel.torch.parallel.recognition import FoundBlock
 from tiercel.torch.parallel.survey import Survey, is_linear, widths_of
@@ -70,9 +68,8 @@ def _shapes(survey: Survey, blocks: list[FoundBlock]) -> list[_engine.LinearShap
 
 def _ranks_per_host(world: Axis) -> int:
     """1 unless all hosts have the same number."""
-    host = torch.tensor(zlib.crc32(socket.gethostname().encode()), device="cpu")
-    counts = set(Counter(world.start_gather(sendable(host))().tolist()).values())
-    return counts.pop() if len(counts) == 1 else 1
+    own = host_ranks()
+    return own if world.agrees_on(own) and world.size % own == 0 else 1
 
 
 def _seconds(action: Callable[[], object], device: torch.device) -> float:

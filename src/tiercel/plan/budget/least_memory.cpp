@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "tiercel/backend/cpu/cpu_backend.h"
+#include "tiercel/comm/transport.h"
 #include "tiercel/core/host.h"
 #include "tiercel/core/ram_disk.h"
 #include "tiercel/core/units.h"
@@ -26,9 +27,7 @@ constexpr int64_t kBucketPathBytes = 48 * kMiB;
 constexpr int64_t kDriverBytes = 2560 * kMiB;
 
 int64_t transfer_bytes(const JobOutline& outline) {
-  if (outline.ranks == 1) return 0;
-  return (2 + 2 * std::min(outline.host_ranks, 16) + (outline.host_ranks < outline.ranks ? 8 : 0)) *
-         kMiB;
+  return outline.ranks == 1 ? 0 : mpi_staging_bytes(outline.ranks, outline.host_ranks);
 }
 
 /// Asking the driver would load it.

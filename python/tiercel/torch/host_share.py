@@ -10,7 +10,10 @@ from tiercel import _engine
 
 
 def host_ranks() -> int:
-    """The processes of this job that share this host's memory and disks."""
+    """The processes of this job that share this host's memory and disks.
+
+    It asks no other rank, since only some may build an optimizer.
+    """
     for name in ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"):
         if (text := os.environ.get(name, "")).isdecimal():
             return max(1, int(text))
