@@ -4,7 +4,7 @@
 #include <memory>
 #include <string>
 
-#include "store/faulty_path.h"
+#include "support/faulty_path.h"
 #include "tiercel/core/pages.h"
 #include "tiercel/store/chunk_store.h"
 

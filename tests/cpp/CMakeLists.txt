@@ -17,7 +17,9 @@ string(JOIN : numeric_engine SameBits.WhereverChunksLive SameBits.OfAdapters Gri
 string(JOIN : numeric_checkpoint Resume.*SameBits Resume.*ToRounding Resume.SmallMoments*)
 
 # One program for each folder of the library: tests/cpp/store becomes store_tests.
-foreach(folder core backend comm store schedule model optim data machine job plan checkpoint engine)
+set(library ${PROJECT_SOURCE_DIR}/src/tiercel)
+file(GLOB folders RELATIVE ${library} ${library}/*)
+foreach(folder ${folders})
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
   if(sources)
     add_executable(${folder}_tests ${sources})
@@ -36,7 +38,7 @@ foreach(folder core backend comm store schedule model optim data machine job pla
     endif()
   endif()
 endforeach()
-foreach(folder comm machine checkpoint engine)
+foreach(folder comm schedule machine checkpoint engine)
   target_link_libraries(${folder}_tests PRIVATE test_support)
 endforeach()
 # The longest start first.

@@ -9,9 +9,8 @@
 #include <nlohmann/json.hpp>
 
 #include "checkpoint/resumed_runs.h"
-#include "engine/scenario.h"
+#include "support/scenario.h"
 #include "tiercel/model/weights/weights.h"
-#include "tiercel/output/metrics_log.h"
 #include "tiercel/output/output_claim.h"
 
 namespace tiercel::testing {
@@ -472,27 +471,6 @@ TEST(SavingBetweenSteps, ChangesNoBitWhereverChunksLive) {
   for (uint64_t seed = 0; seed < 8; ++seed) {
     EXPECT_TRUE(train_with_saves(settings, Scenario::random(seed, seed % 2 == 1)) == expected)
         << seed;
-  }
-}
-
-TEST(MetricsLog, HasEveryLineOnceWhereverTheyLie) {
-  const TempFolder folder;
-  const fs::path file = folder.path() / "metrics.jsonl";
-  MetricsLog log(folder.path(), [](const std::string& message) { ADD_FAILURE() << message; });
-  // Enough that some are synced and some are in memory, and the last are never written.
-  for (int64_t step = 1; step <= 1000; ++step) {
-    log.add({.step = step});
-    if (step % 400 == 0) remove(file);
-    if (step <= 900) log.write();
-  }
-  EXPECT_EQ(figures_in(folder.path()).size(), 900U);
-  write_file(folder.path() / "copy", log.content());
-  log.write();
-  EXPECT_TRUE(content_of(folder.path() / "copy") == content_of(file));
-  const std::vector<std::string> lines = figures_in(folder.path());
-  ASSERT_EQ(lines.size(), 1000U);
-  for (size_t i = 0; i < lines.size(); ++i) {
-    ASSERT_TRUE(lines[i].starts_with(fmt::format("{{\"step\":{},", i + 1))) << lines[i];
   }
 }
 

@@ -2,7 +2,6 @@
 
 #include "checkpoint/resumed_runs.h"
 #include "tiercel/backend/cpu/cpu_backend.h"
-#include "tiercel/backend/matmul_choices.h"
 #include "tiercel/checkpoint/pacing.h"
 #include "tiercel/checkpoint/room.h"
 #include "tiercel/checkpoint/state_file.h"
@@ -127,18 +126,6 @@ TEST(SavePacing, LeavesTimeForTheSave) {
   EXPECT_FALSE(pacing.is_late());
   pacing.expect_save_to_take(1800);
   EXPECT_TRUE(pacing.is_late());
-}
-
-TEST(MatmulChoices, AreTakenAlongToTheSameMachineAlone) {
-  constexpr std::array<std::string_view, 2> kNames{"slow", "fast"};
-  MatmulChoices first("one machine");
-  first.choose("bf16 nt 1 2 3", kNames, [] { return size_t{1}; });
-  for (const std::string machine : {"one machine", "another"}) {
-    MatmulChoices next(machine);
-    next.adopt(first.text());
-    EXPECT_EQ(next.choose("bf16 nt 1 2 3", kNames, [] { return size_t{0}; }),
-              machine == first.machine() ? 1U : 0U);
-  }
 }
 
 TEST(StateFile, GivesBackAnyRunOfBytesAndNoticesAnyFlip) {

@@ -6,8 +6,8 @@
 #include <numeric>
 #include <random>
 
-#include "engine/scenario.h"
 #include "support/expect_error.h"
+#include "support/scenario.h"
 #include "support/thread_job.h"
 #include "tiercel/core/hash.h"
 #include "tiercel/engine/evaluation.h"

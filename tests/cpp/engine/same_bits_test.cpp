@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "engine/scenario.h"
+#include "support/scenario.h"
 #include "support/thread_job.h"
 #include "tiercel/model/layers/owner_lookup.h"
 

@@ -2,8 +2,8 @@
 
 #include <fstream>
 
-#include "plan/small_job.h"
 #include "support/simulated_device.h"
+#include "support/small_job.h"
 #include "support/temp_folder.h"
 #include "support/thread_job.h"
 #include "tiercel/backend/cpu/cpu_backend.h"
@@ -11,6 +11,7 @@
 #include "tiercel/core/units.h"
 #include "tiercel/machine/simulator.h"
 #include "tiercel/plan/forecast/plan_watch.h"
+#include "tiercel/plan/search/planner.h"
 
 namespace tiercel::testing {
 namespace {

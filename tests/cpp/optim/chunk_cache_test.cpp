@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <random>
 
-#include "store/faulty_path.h"
 #include "support/expect_error.h"
+#include "support/faulty_path.h"
 #include "support/temp_folder.h"
 #include "tiercel/store/tier/open_store.h"
 

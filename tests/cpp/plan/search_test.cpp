@@ -4,11 +4,12 @@
 #include <random>
 #include <set>
 
-#include "plan/small_job.h"
+#include "support/small_job.h"
 #include "tiercel/core/units.h"
 #include "tiercel/machine/cluster.h"
 #include "tiercel/plan/search/estimate.h"
 #include "tiercel/plan/search/layout_search.h"
+#include "tiercel/plan/search/planner.h"
 #include "tiercel/plan/search/step_sketch.h"
 
 namespace tiercel::testing {
@@ -216,6 +217,18 @@ TEST(Shortcuts, CostWhatTheWholeScheduleDoes) {
                            .plan({}, tight, {}, Effort{60'000})
                            .step_seconds;
   EXPECT_NEAR(estimate(shape, {}, tight, {}, {}, *alone).cost.seconds / whole, 1, 0.1);
+}
+
+TEST(RealTokens, AreWhatThePlanCosts) {
+  const auto seconds = [](int64_t row_length, RowFill fill) {
+    JobShape shape = llama_shape(2, 512, 4, row_length);
+    shape.fill = fill;
+    PaperJob paper(shape);
+    return seconds_in_endless_memory(std::make_shared<Program>(paper.step({})), {});
+  };
+  const double short_rows = seconds(256, {});
+  EXPECT_NEAR(seconds(1024, {0.25, 0.25, 0.25}) / short_rows, 1, 0.01);
+  EXPECT_LT(seconds(256, {.targets = 0.25}), 0.95 * short_rows);
 }
 
 }  // namespace

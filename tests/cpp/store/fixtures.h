@@ -9,8 +9,8 @@
 #include <string>
 #include <vector>
 
-#include "store/faulty_path.h"
 #include "support/expect_error.h"
+#include "support/faulty_path.h"
 #include "support/temp_folder.h"
 #include "tiercel/core/pages.h"
 #include "tiercel/core/units.h"

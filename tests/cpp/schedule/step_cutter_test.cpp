@@ -3,7 +3,7 @@
 #include <future>
 #include <thread>
 
-#include "engine/scenario.h"
+#include "support/scenario.h"
 #include "support/thread_job.h"
 #include "tiercel/core/stopwatch.h"
 #include "tiercel/engine/run/rank_trainer.h"

@@ -3,9 +3,8 @@
 #include <random>
 #include <string_view>
 
-#include "plan/small_job.h"
+#include "support/small_job.h"
 #include "tiercel/passes/score_program.h"
-#include "tiercel/plan/search/step_sketch.h"
 
 namespace tiercel::testing {
 namespace {
@@ -78,18 +77,6 @@ TEST(RealTokens, TakeFewShapesOnADeviceAndNoneForEmptyRows) {
     EXPECT_EQ(values_written(step, "activation"), round_up(rows.tokens, 512) * shape.model.mlp);
     EXPECT_EQ(values_written(step, "logits"), round_up(rows.targets, 512) * shape.model.vocabulary);
   }
-}
-
-TEST(RealTokens, AreWhatThePlanCosts) {
-  const auto seconds = [](int64_t row_length, RowFill fill) {
-    JobShape shape = llama_shape(2, 512, 4, row_length);
-    shape.fill = fill;
-    PaperJob paper(shape);
-    return seconds_in_endless_memory(std::make_shared<Program>(paper.step({})), {});
-  };
-  const double short_rows = seconds(256, {});
-  EXPECT_NEAR(seconds(1024, {0.25, 0.25, 0.25}) / short_rows, 1, 0.01);
-  EXPECT_LT(seconds(256, {.targets = 0.25}), 0.95 * short_rows);
 }
 
 }  // namespace

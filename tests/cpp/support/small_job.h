@@ -1,7 +1,6 @@
 #pragma once
 
 #include "tiercel/passes/paper_job.h"
-#include "tiercel/plan/search/planner.h"
 
 namespace tiercel::testing {
 
