@@ -15,10 +15,12 @@ set(sources
     core/interruption.cpp
     core/units.cpp
     data/batches.cpp
+    data/goldfish.cpp
     data/packed_part.cpp
     data/packing.cpp
     data/selection.cpp
     data/token_file.cpp
+    data/truncation.cpp
     checkpoint/manifest.cpp
     checkpoint/state_index.cpp
     model/config.cpp
