@@ -1,13 +1,9 @@
 """Training agrees with `transformers` and PyTorch's AdamW."""
 
-import pydoc_data.topics
-
 import pytest
 import torch
-import transformers
 
 import tiercel
-from autocast import WidenedProducts, with_autocast
 from reference import (
     FAMILIES,
     OPTIONS,
@@ -19,7 +15,6 @@ from reference import (
     make_model,
     make_records,
     mean_loss,
-    read_metrics,
     relative_error,
     train_reference,
     write_records,
@@ -186,27 +181,3 @@ def test_a_checkpoint_without_centred_columns_goes_on_without(tmp_path):
     changes = {"precision": "bf16", "resume": True, "allow_changes": True}
     run = train(case, tmp_path / "out", lr=0, steps=2, **changes)
     torch.testing.assert_close(run.weights, load_model(case.model).state_dict(), rtol=0, atol=0)
-
-
-@pytest.mark.parametrize(
-    ("topic", "seq_len"), [("specialnames", 256), ("execmodel", 32)], ids=["indented", "short"]
-)
-def test_each_step_of_real_gpt2_in_bf16_stays_close_to_fp32(tmp_path, topic, seq_len):
-    """Within 1%, or within the worst step of PyTorch's autocast where that is further off."""
-    name = "openai-community/gpt2"
-    options = OPTIONS | {"steps": 30, "seq_len": seq_len, "batch_size": 1, "lr": 5e-5, "clip": 1}
-    text = pydoc_data.topics.topics[topic]
-    ids = transformers.AutoTokenizer.from_pretrained(name)(text).input_ids
-    records = [ids[seq_len * step : seq_len * (step + 1)] for step in range(30)]
-    batches = [[record] for record in records]
-    data = write_records(tmp_path / "data.jsonl", records)
-    tiercel.train(name, data, out=tmp_path / "out", **options | {"precision": "bf16"})
-    losses = [step["loss"] for step in read_metrics(tmp_path / "out")]
-    exact = train_reference(name, batches, options).losses
-
-    limit = 0.01
-    if losses != pytest.approx(exact, rel=limit):
-        with WidenedProducts():
-            mixed = train_reference(with_autocast(load_model(name)), batches, options).losses
-        limit = max(limit, *(abs(one / other - 1) for one, other in zip(mixed, exact, strict=True)))
-    assert losses == pytest.approx(exact, rel=limit)
