@@ -75,7 +75,7 @@ void finish(Device& device, Stream stream) {
 }
 
 std::unique_ptr<Backend> mirror(const std::shared_ptr<Device>& device) {
-  return std::make_unique<Mirror>(device);
+  return device ? std::make_unique<Mirror>(device) : nullptr;
 }
 
 }  // namespace tiercel::testing
