@@ -113,6 +113,20 @@ def test_a_new_checkpoint_describes_its_job_and_names_its_tensors_as_before(name
     assert_same_figures(OUT, run, run["options"]["precision"])
 
 
+def test_a_checkpoint_goes_on_without_the_centring_that_a_new_run_gets():
+    def centred_columns(out):
+        return read(out / "checkpoints/step-000004/manifest.json")["settings"][
+            "the centred columns"
+        ]
+
+    released, inputs = read("offset.json"), ("models/gpt2-offset", "ids.jsonl")
+    tiercel.train(*inputs, out="new", **released["options"])
+    tiercel.train(*inputs, out=OUT, resume_from="checkpoints/gpt2-offset", **released["options"])
+    assert centred_columns(Path("new")).startswith("1:")
+    assert not centred_columns(OUT)
+    assert_same_figures(OUT, released, "bf16")
+
+
 def test_a_token_file_keeps_its_records_its_mix_and_its_template():
     released = read("prepared.json")
     assert_keeps(tiercel.data("models/text", "prepared", seq_len=96, show=2), released["survey"])
