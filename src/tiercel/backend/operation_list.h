@@ -7,6 +7,8 @@ TIERCEL_OPERATION(zero, (Tensor target), (target))
 TIERCEL_OPERATION(copy, (Tensor source, Tensor target), (source, target))
 /// target += source, both f32.
 TIERCEL_OPERATION(add, (Tensor source, Tensor target), (source, target))
+/// target = factor · source, between real tensors.
+TIERCEL_OPERATION(scale, (Tensor source, float factor, Tensor target), (source, factor, target))
 /// Adds each column's sum of the real `source` to the f32 row `sums`.
 TIERCEL_OPERATION(add_column_sums, (Tensor source, Tensor sums), (source, sums))
 /// Adds the squares of a contiguous real tensor to the one f64 value of `total`.

@@ -29,6 +29,19 @@ TEST_P(Conformance, ZeroCopyAndAdd) {
   }
 }
 
+TEST_P(Conformance, Scale) {
+  for (const auto& [rows, cols] : kSizes) {
+    for (int types = 0; types < 4; ++types) {
+      const Tensor source = normal(kRealTypes[types / 2], rows, cols);
+      const Tensor target = poisoned(kRealTypes[types % 2], rows, cols);
+      Values expected(source);
+      for (double& value : expected.all) value *= -0.22F;
+      backend_->scale(source, -0.22F, target);
+      EXPECT_TRUE(is_near(target, expected, 1e-6));
+    }
+  }
+}
+
 TEST_P(Conformance, CopyRoundsTiesToEvenAndKeepsNaN) {
   const std::pair<uint32_t, uint16_t> cases[] = {
       {0x3F808000, 0x3F80}, {0x3F818000, 0x3F82}, {0x3F808001, 0x3F81}, {0xBF817FFF, 0xBF81},

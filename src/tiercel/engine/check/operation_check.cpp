@@ -21,6 +21,8 @@ void check_elements(const OperationCases& cases) {
                 [&](Backend& backend, Twins on) { backend.copy(on(source), on(real)); });
   cases.compare("add", target, kSameBits,
                 [&](Backend& backend, Twins on) { backend.add(on(source), on(target)); });
+  cases.compare("scale", real, kSameBits,
+                [&](Backend& backend, Twins on) { backend.scale(on(source), 0.3F, on(real)); });
   cases.compare("add_column_sums", real, kReordered,
                 [&](Backend& backend, Twins on) { backend.add_column_sums(on(real), on(sums)); });
   cases.compare("add_squares", long_row, kReordered,

@@ -57,6 +57,18 @@ void add(Workers& workers, Tensor source, Tensor target) {
   for_pieces(workers, source, target, [](Tensor from, Tensor to) { write_sum(from, {}, to, to); });
 }
 
+void scale_row(const Row& in, float factor, const Row& out, int64_t cols) {
+  for_vectors(cols, [&](int64_t index, int64_t count) TIERCEL_VECTOR_LAMBDA {
+    out.store(in.load(index, count) * splat(factor), index, count);
+  });
+}
+
+void scale(Workers& workers, Tensor source, float factor, Tensor target) {
+  for_pieces(workers, source, target, [factor](Tensor from, Tensor to) {
+    for (int64_t row = 0; row < to.rows; ++row) scale_row({from, row}, factor, {to, row}, to.cols);
+  });
+}
+
 void add_row(Tensor source, int64_t source_row, float* target) {
   const Row in(source, source_row);
   for_vectors(source.cols, [&](int64_t index, int64_t count) TIERCEL_VECTOR_LAMBDA {
@@ -162,6 +174,8 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 TIERCEL_EXPORT_OPERATION(copy, (Tensor source, Tensor target), (source, target))
 TIERCEL_EXPORT_OPERATION(add, (Tensor source, Tensor target), (source, target))
+TIERCEL_EXPORT_OPERATION(scale, (Tensor source, float factor, Tensor target),
+                         (source, factor, target))
 TIERCEL_EXPORT_OPERATION(add_column_sums, (Tensor source, Tensor sums), (source, sums))
 TIERCEL_EXPORT_OPERATION(add_squares, (Tensor source, Tensor total), (source, total))
 TIERCEL_EXPORT_OPERATION(lookup, (const Lookup& operands), (operands))

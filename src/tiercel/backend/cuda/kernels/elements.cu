@@ -56,6 +56,13 @@ void KernelBackend::add(Tensor source, Tensor target) {
   launch_sum({"add", stream_}, source, {}, target, target);
 }
 
+void KernelBackend::scale(Tensor source, float factor, Tensor target) {
+  for_packs({"scale", stream_}, target.rows, target.cols, [=] __device__(Spot spot) {
+    const Floats values = load(source, spot);
+    store(pack_of([&](int i) { return factor * values[i]; }), target, spot);
+  });
+}
+
 void KernelBackend::write_sum(Tensor source, Tensor bias, Tensor addend, Tensor target) {
   launch_sum({"a matmul's epilogue", stream_}, source, bias, addend, target);
 }
