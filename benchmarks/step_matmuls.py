@@ -1,4 +1,4 @@
-"""The matmuls of a training step, as src/tiercel/model/layers gives them to the back end."""
+"""The matmuls of a training step, as src/tiercel/model/parts gives them to the back end."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace

@@ -17,6 +17,7 @@
 #include "tiercel/data/truncation.h"
 #include "tiercel/job/run_defaults.h"
 #include "tiercel/model/config.h"
+#include "tiercel/model/families/model_config.h"
 
 namespace tiercel::bindings {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "bindings.h"
 #include "engine_call.h"
-#include "tiercel/model/layers/head_layout.h"
+#include "tiercel/model/parts/head_layout.h"
 #include "tiercel/plan/search/module_grid.h"
 
 namespace tiercel::bindings {
@@ -38,11 +38,10 @@ std::vector<std::vector<int>> groups_on(const GridShape& shape, int axis_index) 
 /// For each of `parts` ranks its columns of the queries and of the keys, and the key head of each
 /// of its query heads if some rank needs keys that another computes.
 auto head_parts(int64_t heads, int64_t kv_heads, int64_t head_dim, int parts) {
-  const ModelConfig config{.heads = heads, .kv_heads = kv_heads, .head_dim = head_dim};
   std::tuple<std::vector<Bounds>, std::vector<Bounds>, std::vector<std::vector<int64_t>>> all;
   auto& [queries, keys, attended] = all;
   for (int part = 0; part < parts; ++part) {
-    const HeadLayout layout(config, {{parts, 1, 1, 1}, part});
+    const HeadLayout layout(heads, kv_heads, head_dim, {{parts, 1, 1, 1}, part});
     queries.push_back(bounds_of(layout.queries));
     keys.push_back(bounds_of(layout.projected_keys));
     std::vector<int64_t>& own = attended.emplace_back();

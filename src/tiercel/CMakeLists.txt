@@ -22,7 +22,7 @@ set(folders
     store store/file store/s3 store/tier
     program
     schedule schedule/executor
-    model
+    model model/weights model/parts model/blocks model/families
     optim optim/offloaded
     data
     passes

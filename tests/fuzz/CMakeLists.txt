@@ -13,6 +13,7 @@ set(sources
     core/error.cpp
     core/file.cpp
     core/interruption.cpp
+    core/json_object.cpp
     core/units.cpp
     data/batches.cpp
     data/goldfish.cpp
@@ -23,12 +24,6 @@ set(sources
     data/truncation.cpp
     checkpoint/manifest.cpp
     checkpoint/state_index.cpp
-    model/config.cpp
-    model/families.cpp
-    model/json_object.cpp
-    model/layers/parameters.cpp
-    model/rope.cpp
-    model/tensors.cpp
     model/weights/safetensors.cpp
     store/checksum.cpp
     store/lease.cpp
@@ -41,6 +36,11 @@ set(sources
     store/s3/settings.cpp
     store/text.cpp)
 list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/src/tiercel/)
+# A family names its blocks, which know how to write themselves into a program.
+foreach(folder program model model/parts model/blocks model/families)
+  file(GLOB all CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/tiercel/${folder}/*.cpp)
+  list(APPEND sources ${all})
+endforeach()
 add_library(parsers STATIC ${sources})
 target_include_directories(parsers PUBLIC ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/tests/cpp)
 target_link_libraries(parsers PUBLIC fmt::fmt nlohmann_json::nlohmann_json PkgConfig::libraries)

@@ -5,7 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "tiercel/core/error.h"
-#include "tiercel/model/json_object.h"
+#include "tiercel/core/json_object.h"
 
 namespace tiercel {
 

@@ -2,7 +2,7 @@
 
 #include <fmt/ranges.h>
 
-#include "tiercel/model/json_object.h"
+#include "tiercel/core/json_object.h"
 
 namespace tiercel {
 

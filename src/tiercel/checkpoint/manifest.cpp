@@ -8,7 +8,7 @@
 
 #include "tiercel/checkpoint/state_index.h"
 #include "tiercel/core/file.h"
-#include "tiercel/model/json_object.h"
+#include "tiercel/core/json_object.h"
 #include "tiercel/store/checksum.h"
 
 namespace tiercel {

@@ -11,7 +11,7 @@
 #include "tiercel/checkpoint/stored_options.h"
 #include "tiercel/comm/agreement.h"
 #include "tiercel/core/host.h"
-#include "tiercel/model/json_object.h"
+#include "tiercel/core/json_object.h"
 #include "tiercel/model/weights/centring.h"
 #include "tiercel/model/weights/weights.h"
 #include "tiercel/output/cut_off_saves.h"

@@ -10,11 +10,6 @@ constexpr auto kArrayNames = std::to_array<std::string_view>(
     {"weights", "remainder", "first_moment", "second_moment", "scales"});
 constexpr auto kDTypeNames =
     std::to_array<std::string_view>({"fp32", "bf16", "fp16", "fp64", "int32", "int16", "int8"});
-constexpr auto kRoleNames = std::to_array<std::string_view>(
-    {"token_embedding", "position_embedding", "attention_norm", "query", "key", "value",
-     "query_norm", "key_norm", "attention_output", "mlp_norm", "gate", "up", "down", "final_norm",
-     "head"});
-static_assert(kRoleNames.size() == static_cast<size_t>(Role::head) + 1);
 
 constexpr int64_t kMostSide = int64_t{1} << 30;
 
@@ -51,9 +46,8 @@ Value array_of(const Shard& shard, StateArray array) {
 
 NamedBlock named(const TensorBlock& block) {
   const TensorId tensor = block.tensor;
-  return {fmt::format("{}.{}.{}", tensor.layer, kRoleNames[static_cast<size_t>(tensor.role)],
-                      kind_of(tensor)),
-          block.rows, block.cols};
+  return {fmt::format("{}.{}.{}", tensor.layer, tensor.role.name, kind_of(tensor)), block.rows,
+          block.cols};
 }
 
 std::vector<NamedBlock> blocks_of(const Parameter& parameter, const Shard& shard, Range values) {

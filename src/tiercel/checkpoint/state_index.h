@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "tiercel/model/json_object.h"
+#include "tiercel/core/json_object.h"
 #include "tiercel/optim/sharded_state.h"
 
 // A state file says itself which parts of which tensors it holds, so a reader needs to know nothing

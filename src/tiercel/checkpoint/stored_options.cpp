@@ -10,8 +10,8 @@
 
 #include "tiercel/checkpoint/finder.h"
 #include "tiercel/comm/agreement.h"
+#include "tiercel/core/json_object.h"
 #include "tiercel/job/kept_options.h"
-#include "tiercel/model/json_object.h"
 #include "tiercel/model/weights/adapter_config.h"
 #include "tiercel/output/failure.h"
 

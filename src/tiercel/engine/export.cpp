@@ -3,6 +3,7 @@
 #include "tiercel/checkpoint/finder.h"
 #include "tiercel/checkpoint/stored_state.h"
 #include "tiercel/engine/merge.h"
+#include "tiercel/model/families/model_config.h"
 #include "tiercel/model/lora.h"
 #include "tiercel/model/weights/adapter_config.h"
 #include "tiercel/model/weights/centring.h"
@@ -16,10 +17,8 @@ namespace fs = std::filesystem;
 
 std::vector<NamedBlock> whole_tensors(const ModelConfig& config) {
   std::vector<NamedBlock> blocks;
-  for (const TensorId tensor : trained_tensors_of(config)) {
-    const TensorShape shape = shape_of(config, tensor);
-    blocks.push_back(named({tensor, {0, shape.rows}, {0, shape.cols}}));
-  }
+  for (const TensorSpec& tensor : trained_tensors_of(config))
+    blocks.push_back(named(tensor.whole()));
   return blocks;
 }
 
@@ -72,6 +71,7 @@ int64_t export_checkpoint(const ExportOptions& options, Observer& observer) {
     folder.base = adapter.base;
     config.frozen = true;
     config.lora = adapter.lora;
+    config.lora.tokens = read_trained_tokens(folder.source, config);
     config.lora.targets = choose_targets(config, JsonObject::read(path).texts("target_modules"));
   }
   MasterWeights weights(checkpoint, config);

@@ -96,7 +96,7 @@ class Generator {
   }
 
   KeyValueCache cache_for(const TrainingJob& job) {
-    return {run_.settings().model, job.precision, capacity(), ports_.lengths,
+    return {job.decoder.cache(), job.precision, capacity(), ports_.lengths,
             static_cast<ChunkId>(job.state.chunks().size())};
   }
 

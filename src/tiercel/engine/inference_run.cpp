@@ -11,6 +11,7 @@
 #include "tiercel/engine/check/checked_device.h"
 #include "tiercel/job/model_source.h"
 #include "tiercel/machine/measuring.h"
+#include "tiercel/model/bounds.h"
 #include "tiercel/model/weights/stored_adapter.h"
 #include "tiercel/output/cut_off_saves.h"
 #include "tiercel/passes/shard_transfer.h"

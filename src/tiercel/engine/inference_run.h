@@ -8,6 +8,7 @@
 #include "tiercel/job/device_choice.h"
 #include "tiercel/job/settings.h"
 #include "tiercel/job/warning_queue.h"
+#include "tiercel/model/weights/weights.h"
 #include "tiercel/passes/transfer_programs.h"
 #include "tiercel/plan/budget/least_memory.h"
 #include "tiercel/plan/budget/memory_budget.h"

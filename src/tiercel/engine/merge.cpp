@@ -8,6 +8,7 @@
 #include "tiercel/core/stopwatch.h"
 #include "tiercel/job/model_source.h"
 #include "tiercel/job/option_words.h"
+#include "tiercel/model/families/model_config.h"
 #include "tiercel/model/lora.h"
 #include "tiercel/model/weights/merge_rounding.h"
 #include "tiercel/output/cut_off_saves.h"
@@ -63,11 +64,11 @@ void write_model(const ModelConfig& config, WeightSource& weights, const ModelFo
   int64_t done = 0;
   std::vector<float> values;
   Stopwatch watch;
-  for (const TensorId tensor : trained_tensors_of(config)) {
-    const TensorShape shape = shape_of(config, tensor);
+  for (const TensorSpec& tensor : trained_tensors_of(config)) {
+    const TensorShape shape = tensor.shape;
     const int64_t rows = std::max<int64_t>(1, kBlockValues / shape.cols);
     for (int64_t row = 0; row < shape.rows; row += rows) {
-      const TensorBlock block{tensor, {row, std::min(row + rows, shape.rows)}, {0, shape.cols}};
+      const TensorBlock block{tensor.id, {row, std::min(row + rows, shape.rows)}, {0, shape.cols}};
       values.resize(block.rows.size() * shape.cols);
       weights.read(block, values);
       writer->write(block, values);

@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <tuple>
 
+#include "tiercel/model/families/model_config.h"
 #include "tiercel/model/lora.h"
 #include "tiercel/model/weights/adapted_weights.h"
 #include "tiercel/model/weights/adapter_config.h"
 #include "tiercel/model/weights/centring.h"
+#include "tiercel/model/weights/weights.h"
 
 namespace tiercel {
 namespace {
@@ -116,7 +118,7 @@ std::unique_ptr<WeightSource> open_starting_weights(const WeightOptions& options
   if (!options.centring && options.precision == DType::bf16) {
     centring = find_centring(model, *weights);
   }
-  return centred_weights(std::move(weights), std::move(centring));
+  return centred_weights(model, std::move(weights), std::move(centring));
 }
 
 ModelFolderOptions output_folder(const ModelPaths& paths, const OutputOptions& output,

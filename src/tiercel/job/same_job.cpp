@@ -9,31 +9,20 @@
 #include "tiercel/comm/agreement.h"
 #include "tiercel/core/hash.h"
 #include "tiercel/job/option_words.h"
+#include "tiercel/model/identity.h"
 #include "tiercel/model/lora.h"
 #include "tiercel/model/weights/centring.h"
 
 namespace tiercel {
 namespace {
 
-std::string describe(const ModelConfig& model) {
-  std::string text =
-      fmt::format("{} {} {} {} {} {} {} {} {} {} {} {}", model.family, model.hidden, model.mlp,
-                  model.heads, model.kv_heads, model.head_dim, model.vocabulary,
-                  parameter_count(model), model.norm_epsilon, static_cast<int>(model.activation),
-                  model.padding_token, fmt::join(model.rope_frequencies, ","));
-  for (const LayerConfig& layer : model.layers) {
-    text += fmt::format(" {} {}", layer.window, layer.attention_scale);
-  }
-  return text;
-}
-
 /// A few values of every tensor: enough to tell checkpoints apart without reading them whole.
 std::string sample(const ModelConfig& model, WeightSource& weights) {
   uint64_t hash = 0;
-  for (const TensorId tensor : all_tensors_of(model)) {
-    const TensorShape shape = shape_of(model, tensor);
+  for (const TensorSpec& tensor : all_tensors_of(model)) {
+    const TensorShape shape = tensor.shape;
     const TensorBlock corner{
-        tensor, {0, std::min<int64_t>(shape.rows, 4)}, {0, std::min<int64_t>(shape.cols, 4)}};
+        tensor.id, {0, std::min<int64_t>(shape.rows, 4)}, {0, std::min<int64_t>(shape.cols, 4)}};
     std::array<float, 16> values{};
     weights.read(corner, std::span(values).first(corner.rows.size() * corner.cols.size()));
     for (const float value : values) hash = mix_bits(hash, std::bit_cast<uint32_t>(value));

@@ -7,7 +7,8 @@
 
 #include "tiercel/job/model_source.h"
 #include "tiercel/job/run_defaults.h"
-#include "tiercel/model/layers/decoder.h"
+#include "tiercel/model/bounds.h"
+#include "tiercel/model/parts/parameters.h"
 
 namespace tiercel {
 namespace {

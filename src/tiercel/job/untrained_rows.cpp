@@ -6,6 +6,8 @@
 #include <optional>
 #include <span>
 
+#include "tiercel/model/ends.h"
+#include "tiercel/model/families/model_config.h"
 #include "tiercel/model/weights/weights.h"
 
 namespace tiercel {
@@ -46,9 +48,9 @@ std::vector<TokenUse> uses_in(const TokenFile& file, int64_t vocabulary, const P
 /// same gradients, so their rows end up alike, or else at zero by weight decay.
 class UntrainedRows {
  public:
-  UntrainedRows(const ModelConfig& config, WeightSource& weights, Role role,
+  UntrainedRows(const ModelConfig& config, WeightSource& weights, TensorId table,
                 const std::set<int64_t>& added)
-      : weights_(weights), role_(role), zero_(std::min(config.hidden, kComparedColumns)) {
+      : weights_(weights), table_(table), zero_(std::min(config.hidden, kComparedColumns)) {
     std::vector<double> lengths;
     for (int64_t sample = 0; sample < kSampledRows; ++sample) {
       lengths.push_back(distance(row(sample * config.vocabulary / kSampledRows), zero_));
@@ -84,12 +86,12 @@ class UntrainedRows {
 
   std::vector<float> row(int64_t id) const {
     std::vector<float> values(zero_.size());
-    weights_.read({{role_}, {id, id + 1}, {0, std::ssize(values)}}, values);
+    weights_.read({table_, {id, id + 1}, {0, std::ssize(values)}}, values);
     return values;
   }
 
   WeightSource& weights_;
-  Role role_;
+  TensorId table_;
   std::vector<float> zero_;
   double limit_ = 0;
   std::map<int64_t, std::vector<float>> peers_;
@@ -106,9 +108,8 @@ std::vector<int64_t> choose_token_rows(const std::filesystem::path& model, bool 
   std::optional<UntrainedRows> embedding;
   std::optional<UntrainedRows> head;
   if (weights) {
-    embedding.emplace(config, *weights, Role::token_embedding, added.all);
-    head.emplace(config, *weights, config.tied_embeddings ? Role::token_embedding : Role::head,
-                 added.all);
+    embedding.emplace(config, *weights, token_table(), added.all);
+    head.emplace(config, *weights, head_table(config), added.all);
   }
   std::vector<int64_t> chosen;
   for (const int64_t id : added.all) {

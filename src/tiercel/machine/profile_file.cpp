@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "tiercel/model/json_object.h"
+#include "tiercel/core/json_object.h"
 
 namespace tiercel {
 namespace {

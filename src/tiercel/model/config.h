@@ -2,23 +2,15 @@
 
 #include <cmath>
 #include <cstdint>
-#include <filesystem>
+#include <map>
 #include <set>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "tiercel/backend/operations.h"
+#include "tiercel/model/block_config.h"
 
 namespace tiercel {
-
-/// What may differ from one layer's attention to the next.
-struct LayerConfig {
-  int64_t window = 0;  ///< 0 is no limit.
-  float attention_scale = 1;
-};
-
-enum class Role : uint8_t;
 
 /// The layer and role of each matrix that has an adapter.
 using LoraTargets = std::set<std::pair<int, Role>>;
@@ -44,44 +36,54 @@ struct LoraConfig {
   }
 };
 
-/// The one decoder, as a model family configures it.
+/// scale · (the token's row + the position's row)
+struct EmbeddingConfig {
+  std::string_view tokens = "embed_tokens";  ///< A module, like the next.
+  std::string_view positions;                ///< Empty unless the model learns them.
+  float scale = 1;
+};
+
+/// The logits are scale · norm(x) · tableᵀ.
+struct HeadConfig {
+  NormConfig norm{"norm"};
+  std::string_view module = "lm_head";  ///< It alone lacks the model's prefix.
+  float scale = 1;
+};
+
+/// Blocks that are recomputed together, and whose tensors have the same number in their names.
+struct LayerConfig {
+  std::vector<BlockConfig> blocks;
+};
+
+/// An embedding, layers of residual blocks, and a head. A family makes it from config.json.
 struct ModelConfig {
-  std::string family;  ///< The `model_type` of config.json.
-  std::vector<LayerConfig> layers;
+  std::string family;             ///< The `model_type` of config.json.
+  std::string_view architecture;  ///< The class that `transformers` trains.
+  /// Before the name of a module. Files may leave it out.
+  std::string_view prefix = "model.";
+  std::string_view layers_module = "layers";
+
   int64_t hidden = 0;
-  int64_t mlp = 0;
-  int64_t heads = 0;
-  int64_t kv_heads = 0;
-  int64_t head_dim = 0;
   int64_t vocabulary = 0;
   int64_t max_positions = 0;
   /// Looking this token up adds nothing to its row's gradient; a tied head still does. -1 for none.
   int64_t padding_token = -1;
-
-  NormKind norm = NormKind::rms;  ///< Layer norms have a bias.
-  float norm_epsilon = 0;
-  ActivationKind activation = ActivationKind::silu;
-  bool gated_mlp = true;
-  bool qkv_bias = false;
-  bool attention_output_bias = false;
-  bool mlp_bias = false;
-  bool head_norms = false;  ///< An RMS norm over each query and key head.
   bool tied_embeddings = false;
-  /// Radians a position for each pair of a head, scaling applied. Empty for learned positions.
-  std::vector<float> rope_frequencies;
+  float initializer_range = 0.02F;
 
-  // These two come from the job, and never from config.json.
+  EmbeddingConfig embedding;
+  std::vector<LayerConfig> layers;
+  HeadConfig head;
+
+  /// Keys that a saved config.json spells out, with their values as JSON.
+  std::map<std::string, std::string> spelled_out;
+  std::vector<std::string> warnings;  ///< Settings that are knowingly not applied.
+
+  // The rest comes from the job, and never from config.json.
   bool frozen = false;  ///< Whether training leaves the model's own tensors as they are.
   LoraConfig lora;
-
-  float initializer_range = 0.02F;
-  std::vector<std::string> warnings;  ///< Settings that are knowingly not applied.
   /// The most values in a tile of a matrix. 0 leaves that to the model's size.
   int64_t tile_values = 0;
 };
-
-/// Reads `folder`/config.json. Throws a UserError that names any setting which would change the
-/// arithmetic and is not implemented.
-ModelConfig read_model_config(const std::filesystem::path& folder);
 
 }  // namespace tiercel

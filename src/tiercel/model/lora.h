@@ -16,18 +16,18 @@ inline constexpr double kMostLoraAlpha = 1e6;
 
 bool is_adapted(const ModelConfig& config, TensorId tensor);
 
-/// The A or the B of a matrix. A module's A goes by the first of its roles.
-TensorId factor_of(const ModelConfig& config, TensorId matrix, Factor factor);
+/// The A or the B of a matrix, as peft initializes it. A module's A goes by its first matrix.
+TensorSpec factor_of(const TensorSpec& matrix, Factor factor, int64_t rank);
 
 /// The model's tensors, and then the adapters' factors and the trained tokens' rows.
-std::vector<TensorId> all_tensors_of(const ModelConfig& config);
+std::vector<TensorSpec> all_tensors_of(const ModelConfig& config);
 /// What training changes, each once: the adapters' factors, and the model unless it is frozen.
-std::vector<TensorId> trained_tensors_of(const ModelConfig& config);
+std::vector<TensorSpec> trained_tensors_of(const ModelConfig& config);
 int64_t trained_parameter_count(const ModelConfig& config);
 int64_t adapter_parameter_count(const ModelConfig& config);
 
-/// Every matrix that can have an adapter.
-std::vector<TensorId> projections_of(const ModelConfig& config);
+/// The tensors that may have this kind of adapter.
+std::vector<TensorSpec> adaptable_tensors_of(const ModelConfig& config, Adaptation adaptation);
 
 /// The matrices that peft's `target_modules` would pick: "all-linear", or the last parts of
 /// modules' names. Throws a UserError for a name that picks none.
@@ -36,7 +36,7 @@ LoraTargets choose_targets(const ModelConfig& config, std::span<const std::strin
 /// The shortest `target_modules` of this kind that pick the configuration's targets.
 std::vector<std::string> target_names(const ModelConfig& config);
 
-/// Equal for an equal rank, scale and targets, and for no others.
-std::string describe(const LoraConfig& lora);
+/// Whether `name` is the whole of a module's name, or its last parts.
+bool names_module(std::string_view name, std::string_view module);
 
 }  // namespace tiercel

@@ -1,44 +1,27 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <span>
+#include <string>
 #include <vector>
 
+#include "tiercel/core/range.h"
 #include "tiercel/model/config.h"
 
 namespace tiercel {
-
-enum class Role : uint8_t {
-  token_embedding,
-  position_embedding,
-  attention_norm,
-  query,
-  key,
-  value,
-  query_norm,
-  key_norm,
-  attention_output,
-  mlp_norm,
-  gate,
-  up,  ///< The only input projection of an MLP without a gate.
-  down,
-  final_norm,
-  head,  ///< Absent when the embeddings are tied.
-};
-
-bool is_norm(Role role);
 
 /// The parts of an adapter. A is rank × inputs, and B is outputs × rank. For the embedding and the
 /// head, `token_rows` has a row for each trained token.
 enum class Factor : uint8_t { none, a, b, token_rows };
 
-/// A tensor of the decoder, whatever a family's files call it and however they lay it out.
+/// A tensor of the model, whatever a family's files call it and however they lay it out.
 struct TensorId {
-  Role role = Role::token_embedding;
+  Role role;
   int layer = 0;  ///< 0 outside the layers.
   bool bias = false;
   Factor factor = Factor::none;  ///< If set, this is a part of the named matrix's adapter.
-  friend bool operator==(TensorId, TensorId) = default;
+  friend auto operator<=>(const TensorId&, const TensorId&) = default;
 };
 
 /// A matrix is outputs × inputs, an embedding is ids × hidden, and a vector is one column.
@@ -47,15 +30,59 @@ struct TensorShape {
   int64_t cols = 0;
 };
 
-/// The ids of a role's `token_rows`, in the order of those rows. Most roles have none.
-std::span<const int64_t> trained_tokens_of(const ModelConfig& config, Role role);
+/// A rectangle of a tensor, in the orientation of its TensorShape. Its values are row-major.
+struct TensorBlock {
+  TensorId tensor;
+  Range rows;
+  Range cols;
+};
 
-TensorShape shape_of(const ModelConfig& config, TensorId tensor);
+/// A tensor's values in a model that is trained from scratch, or in a new adapter.
+struct InitialValues {
+  enum class Kind : uint8_t { constant, normal, uniform };
 
-/// Every tensor of the model, each once. Adapters are not among them.
-std::vector<TensorId> tensors_of(const ModelConfig& config);
+  Kind kind = Kind::constant;
+  float size = 0;  ///< The constant, the deviation or the bound.
+  int64_t zero_row = -1;
+};
 
-int64_t value_count(const ModelConfig& config, std::span<const TensorId> tensors);
+/// What an adapter may put on a tensor.
+enum class Adaptation : uint8_t { none, low_rank, token_rows };
+
+/// All that is known of a tensor outside the block that declares it.
+struct TensorSpec {
+  TensorId id;
+  TensorShape shape;
+  bool is_vector = false;
+  InitialValues initial;
+  Adaptation adaptation = Adaptation::none;
+
+  /// The PyTorch module that holds it, such as model.layers.0.mlp.up_proj.
+  std::string module;
+  /// Of the tensors that are stored as one in that module, which is most often this one alone.
+  Role first_of_module;
+  bool transposed = false;  ///< Stored as inputs × outputs.
+
+  TensorBlock whole() const { return {id, {0, shape.rows}, {0, shape.cols}}; }
+};
+
+/// Every tensor of the model, each once and in the order of use. Adapters are not among them.
+std::vector<TensorSpec> tensors_of(const ModelConfig& config);
+std::vector<TensorSpec> tensors_of_layer(const ModelConfig& config, int layer);
+
+int64_t value_count(std::span<const TensorSpec> tensors);
 int64_t parameter_count(const ModelConfig& config);
+
+/// Finds tensors by their ids.
+class TensorIndex {
+ public:
+  explicit TensorIndex(std::vector<TensorSpec> tensors);
+
+  bool contains(TensorId id) const { return tensors_.contains(id); }
+  const TensorSpec& operator[](TensorId id) const { return tensors_.at(id); }
+
+ private:
+  std::map<TensorId, TensorSpec> tensors_;
+};
 
 }  // namespace tiercel

@@ -1,6 +1,6 @@
 #include "tiercel/optim/gradient_flow.h"
 
-#include "tiercel/model/layers/matmul.h"
+#include "tiercel/model/parts/matmul.h"
 
 namespace tiercel {
 

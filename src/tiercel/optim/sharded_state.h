@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "tiercel/model/layers/parameters.h"
+#include "tiercel/model/parts/parameters.h"
 #include "tiercel/optim/settings.h"
 #include "tiercel/program/program.h"
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "tiercel/model/layers/rotary.h"
+#include "tiercel/model/ends.h"
 #include "tiercel/passes/forward_writer.h"
 
 namespace tiercel {
@@ -23,31 +23,28 @@ Program make_prompt_program(const TrainingJob& job, int64_t micro_batch_rows,
   Program program = program_with_cache(job, cache);
   ForwardWriter writer(program, job);
   writer.pass().cache = &cache;
-  writer.pass().rotations =
-      rotation_table(program, job.decoder.config().rope_frequencies, job.row_length);
+  writer.pass().rotations = job.decoder.rotary().write(program, job.row_length);
   const std::vector<MicroBatch> batches = read_full_rows(
       program, job.layout({micro_batch_rows}), job.row_length,
       [&ports](int64_t row, const RowBuffers& buffers) { ports.fill_prompt(row, buffers); });
-  // No key depends on the last MLP.
-  writer.hidden_states(batches, job.decoder.blocks().size() - 1);
+  writer.hidden_states(batches, job.decoder.blocks_that_fill_cache());
   return program;
 }
 
 Program make_decoding_program(const TrainingJob& job, const KeyValueCache& cache,
                               GenerationPorts& ports) {
-  const ModelConfig& config = job.decoder.config();
   TrainingJob tokens = job;
   tokens.row_length = 1;
   Program program = program_with_cache(job, cache);
   ForwardWriter writer(program, tokens);
   writer.pass().cache = &cache;
   writer.pass().extends_cache = true;
-  writer.pass().rotations =
-      rotation_table(program, config.rope_frequencies, job.batch_rows,
-                     [&ports](int64_t sequence) { return ports.lengths[sequence] - 1; });
-  const auto fill = [&ports, &config](int64_t sequence, const RowBuffers& buffers) {
-    // Rotary positions are rows of the table, which here has one for each sequence.
-    const bool rotary = !config.rope_frequencies.empty();
+  writer.pass().rotations = job.decoder.rotary().write(
+      program, job.batch_rows, [&ports](int64_t sequence) { return ports.lengths[sequence] - 1; });
+  // Rotary positions are rows of their tables, which here have one for each sequence.
+  const bool rotary = !writer.pass().rotations.empty();
+  TIERCEL_ASSERT(!rotary || !position_table(job.decoder.config()));
+  const auto fill = [&ports, rotary](int64_t sequence, const RowBuffers& buffers) {
     const int64_t position = std::max<int64_t>(0, ports.lengths[sequence] - 1);
     buffers.ids[0] = ports.last_tokens[sequence];
     buffers.positions[0] = static_cast<int32_t>(rotary ? sequence : position);

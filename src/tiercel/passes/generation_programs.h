@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "tiercel/model/layers/key_value_cache.h"
+#include "tiercel/model/parts/key_value_cache.h"
 #include "tiercel/passes/step_program.h"
 
 // Both programs are for a single rank. A row of the job is a sequence, and the chunks of the cache

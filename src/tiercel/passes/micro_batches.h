@@ -5,7 +5,7 @@
 
 #include "tiercel/data/batches.h"
 #include "tiercel/data/row_fill.h"
-#include "tiercel/model/layers/pass.h"
+#include "tiercel/model/parts/pass.h"
 #include "tiercel/passes/batching.h"
 
 namespace tiercel {

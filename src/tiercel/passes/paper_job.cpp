@@ -2,6 +2,11 @@
 
 #include <fmt/ranges.h>
 
+#include <functional>
+
+#include "tiercel/model/identity.h"
+#include "tiercel/model/layer_kinds.h"
+#include "tiercel/model/lora.h"
 #include "tiercel/optim/moments.h"
 
 namespace tiercel {
@@ -26,11 +31,15 @@ JobShape JobShape::of(const TrainingJob& job) {
           job.batch_rows,       job.row_length,     job.has_device, job.fill};
 }
 
-JobShape JobShape::with_layers(int64_t count) const {
+JobShape JobShape::with_layers(std::span<const int> chosen) const {
   JobShape shape = *this;
+  shape.model = tiercel::with_layers(model, chosen);
   shape.model.tile_values = tile_values_of(model);
-  shape.model.layers.resize(count);
   return shape;
+}
+
+JobShape JobShape::with_fewer_layers(int64_t count) const {
+  return with_layers(representative_layers(model, count));
 }
 
 bool JobShape::is_tiny() const {
@@ -39,14 +48,13 @@ bool JobShape::is_tiny() const {
 }
 
 std::string JobShape::key() const {
+  // In full, these can run to many kilobytes.
+  const size_t identity = std::hash<std::string>()(describe(model) + describe(model.lora));
   return fmt::format(
-      "{} {} layers {} hidden {} mlp {} heads {}/{} vocabulary {} parameters {} lora {}/{} tile {} "
-      "grid {} types {}/{} batch {}x{} filled {:.3}/{:.3}",
-      model.family, has_device ? "gpu" : "cpu", layers(), model.hidden, model.mlp, model.heads,
-      model.kv_heads, model.vocabulary, parameter_count(model), model.lora.rank,
-      model.lora.targets.size(), tile_values_of(model), fmt::join(grid.shape, ","),
-      static_cast<int>(precision), static_cast<int>(moments), batch_rows, row_length, fill.tokens,
-      fill.targets);
+      "{} {:016x} {} trains {} tile {} grid {} types {}/{} batch {}x{} filled {:.3}/{:.3}",
+      model.family, identity, has_device ? "gpu" : "cpu", trained_parameter_count(model),
+      tile_values_of(model), fmt::join(grid.shape, ","), static_cast<int>(precision),
+      static_cast<int>(moments), batch_rows, row_length, fill.tokens, fill.targets);
 }
 
 PaperJob::PaperJob(const JobShape& shape)

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <span>
 #include <string>
+
 #include "tiercel/passes/run_ports.h"
 
 namespace tiercel {
@@ -19,8 +21,10 @@ struct JobShape {
   static JobShape of(const TrainingJob& job);
 
   int64_t layers() const { return std::ssize(model.layers); }
-  /// The same with just the first layers, in tiles of the same size.
-  JobShape with_layers(int64_t count) const;
+  /// The same with just these layers, in tiles of the same size.
+  JobShape with_layers(std::span<const int> chosen) const;
+  /// With about `count` layers that stand for all, and at least one of each kind.
+  JobShape with_fewer_layers(int64_t count) const;
   /// Whether a step takes less time than measuring the machine would.
   bool is_tiny() const;
   /// Differs between shapes that cost differently.

@@ -2,7 +2,6 @@
 
 #include <memory>
 
-#include "tiercel/model/layers/rotary.h"
 #include "tiercel/passes/forward_writer.h"
 
 namespace tiercel {
@@ -12,8 +11,7 @@ Program make_score_program(const TrainingJob& job, int64_t micro_batch_rows,
   const Decoder& decoder = job.decoder;
   Program program = job.new_program(Lifetime::repeating);
   ForwardWriter writer(program, job);
-  writer.pass().rotations =
-      rotation_table(program, decoder.config().rope_frequencies, job.row_length);
+  writer.pass().rotations = decoder.rotary().write(program, job.row_length);
   const GroupLayout layout = job.layout({micro_batch_rows});
   const RowPort fill = [&ports, own = layout.own_rows](int64_t row, const RowBuffers& buffers) {
     if (own.contains(row)) ports.fill_row(row, buffers);

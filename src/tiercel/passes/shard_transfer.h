@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "tiercel/comm/communicator.h"
-#include "tiercel/model/layers/decoder.h"
+#include "tiercel/model/blocks/decoder.h"
 #include "tiercel/model/weights/weights.h"
 
 namespace tiercel {

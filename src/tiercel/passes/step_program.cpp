@@ -1,10 +1,12 @@
 #include "tiercel/passes/step_program.h"
 
 #include <algorithm>
+#include <iterator>
+#include <span>
+#include <utility>
 #include <vector>
 
-#include "tiercel/model/layers/owner_lookup.h"
-#include "tiercel/model/layers/rotary.h"
+#include "tiercel/model/blocks/owner_lookup.h"
 #include "tiercel/optim/gradient_flow.h"
 #include "tiercel/optim/weight_flow.h"
 
@@ -21,21 +23,38 @@ bool owners_look_up(const TrainingJob& job, const Recipe& recipe) {
 /// Spreads the recomputed layers evenly, so that the traffic of the others is even too.
 bool is_recomputed(const Decoder& decoder, const Recipe& recipe, size_t layer) {
   const int64_t count = recipe.recomputed_layers;
-  return static_cast<int64_t>(layer) * count % std::ssize(decoder.config().layers) < count;
+  return static_cast<int64_t>(layer) * count % std::ssize(decoder.layers()) < count;
+}
+
+std::vector<ParameterId> parameters_of(const Decoder& decoder, Range blocks) {
+  std::vector<ParameterId> parameters;
+  for (int64_t block = blocks.begin; block < blocks.end; ++block) {
+    std::ranges::copy(decoder.stages()[Decoder::stage_of_block(block)],
+                      std::back_inserter(parameters));
+  }
+  return parameters;
+}
+
+/// The runs of blocks that form the stages of the backward pass, in its order: a recomputed layer,
+/// or a single block of another.
+std::vector<Range> backward_runs(const Decoder& decoder, const Recipe& recipe) {
+  std::vector<Range> runs;
+  for (size_t layer = decoder.layers().size(); layer-- > 0;) {
+    const Range blocks = decoder.layers()[layer];
+    const int64_t size = is_recomputed(decoder, recipe, layer) ? blocks.size() : 1;
+    for (int64_t end = blocks.end; end > blocks.begin; end -= size)
+      runs.push_back({end - size, end});
+  }
+  return runs;
 }
 
 /// The parameters that are gathered in each stage of the forward pass, then of the backward pass.
-/// There, a recomputed layer is one stage.
 std::vector<std::vector<ParameterId>> stages_of_step(const TrainingJob& job, const Recipe& recipe) {
   const Decoder& decoder = job.decoder;
   std::vector<std::vector<ParameterId>> stages = decoder.stages();
   stages.push_back(decoder.stages().back());
-  for (size_t layer = decoder.config().layers.size(); layer-- > 0;) {
-    const std::vector<ParameterId>& attention = decoder.stages()[2 * layer + 1];
-    stages.push_back(decoder.stages()[2 * layer + 2]);
-    if (!is_recomputed(decoder, recipe, layer)) stages.emplace_back();
-    stages.back().insert(stages.back().begin(), attention.begin(), attention.end());
-  }
+  for (const Range run : backward_runs(decoder, recipe))
+    stages.push_back(parameters_of(decoder, run));
   stages.emplace_back();  // The gradient of a lookup needs no weights.
   if (owners_look_up(job, recipe)) {
     for (const Tile& tile : decoder.embedding().tokens().tiles) {
@@ -45,23 +64,22 @@ std::vector<std::vector<ParameterId>> stages_of_step(const TrainingJob& job, con
   return stages;
 }
 
+/// One more than the largest layer has.
 int64_t overlapped_tiles(const Decoder& decoder, const Recipe& recipe) {
   const bool travels = decoder.grid().ranks() > 1 || recipe.host_updates_in_four > 0;
   if (!recipe.overlap || !travels) return 0;
-  int64_t tiles = 1;
-  for (const size_t stage_of_first_layer : {1, 2}) {
-    tiles += std::ranges::count_if(decoder.stages()[stage_of_first_layer], [&](ParameterId id) {
-      return !decoder.parameters()[id].is_vector;
-    });
+  const auto is_tile = [&](ParameterId id) { return !decoder.parameters()[id].is_vector; };
+  int64_t most = 0;
+  for (const Range blocks : decoder.layers()) {
+    most = std::max<int64_t>(most, std::ranges::count_if(parameters_of(decoder, blocks), is_tile));
   }
-  return tiles;
+  return most + 1;
 }
 
-/// The embedding's stage comes before the two of each layer.
 size_t first_kept_stage(const Decoder& decoder, const Recipe& recipe) {
-  if (recipe.regathered_layers >= std::ssize(decoder.config().layers))
-    return WeightPolicy::kKeepsNone;
-  return recipe.regathered_layers == 0 ? 0 : 1 + 2 * recipe.regathered_layers;
+  if (recipe.regathered_layers >= std::ssize(decoder.layers())) return WeightPolicy::kKeepsNone;
+  if (recipe.regathered_layers == 0) return 0;
+  return Decoder::stage_of_block(decoder.layers()[recipe.regathered_layers].begin);
 }
 
 /// Writes a row of the running group, given its place in the first.
@@ -108,8 +126,7 @@ class StepWriter final : ParameterAccess, OwnerAccess {
     Program& program = pass_.program;
     program.zero(totals_);
     pass_.document_share = job_.fill.document;
-    pass_.rotations =
-        rotation_table(program, job_.decoder.config().rope_frequencies, job_.row_length);
+    pass_.rotations = job_.decoder.rotary().write(program, job_.row_length);
     batches_ = read_micro_batches(program, layout_, job_.row_length, job_.fill,
                                   std::bind_front(fill_in_group, std::cref(ports_), layout_));
   }
@@ -118,12 +135,15 @@ class StepWriter final : ParameterAccess, OwnerAccess {
     const Decoder& decoder = job_.decoder;
     begin_stage();
     std::vector<Value> hidden = decoder.embedding().forward(pass_, batches_, owners());
-    for (size_t block = 0; block < decoder.blocks().size(); ++block) {
-      begin_stage();
-      std::vector<Activations>& saved = saved_.emplace_back(batches_.size());
-      for (size_t i = 0; i < batches_.size(); ++i) {
-        hidden[i] =
-            decoder.blocks()[block].forward(pass_, batches_[i], hidden[i], keep(block), saved[i]);
+    for (size_t layer = 0; layer < decoder.layers().size(); ++layer) {
+      const Keep keep = is_recomputed(decoder, recipe_, layer) ? Keep::input : recipe_.keep;
+      const Range blocks = decoder.layers()[layer];
+      for (const ResidualBlock& block : blocks_in(blocks)) {
+        begin_stage();
+        std::vector<Activations>& saved = saved_.emplace_back(batches_.size());
+        for (size_t i = 0; i < batches_.size(); ++i) {
+          hidden[i] = block.forward(pass_, batches_[i], hidden[i], keep, saved[i]);
+        }
       }
     }
     begin_stage();
@@ -136,12 +156,10 @@ class StepWriter final : ParameterAccess, OwnerAccess {
     pass_.program.set_phase(Phase::backward);
     begin_stage();
     dhidden_ = decoder.head().backward(pass_, batches_, saved_head_, &ports_.loss_scale);
-    for (size_t layer = decoder.config().layers.size(); layer-- > 0;) {
-      if (is_recomputed(decoder, recipe_, layer)) {
-        backward_through_recomputed(layer);
-      } else {
-        backward_through(2 * layer + 1);
-        backward_through(2 * layer);
+    for (const Range run : backward_runs(decoder, recipe_)) {
+      begin_stage();
+      for (size_t i = 0; i < batches_.size(); ++i) {
+        backward_through(blocks_in(run), batches_[i], saved_[run.begin][i], dhidden_[i]);
       }
     }
     begin_stage();
@@ -149,30 +167,20 @@ class StepWriter final : ParameterAccess, OwnerAccess {
     gradients_.drain();
   }
 
-  void backward_through(size_t block) {
-    begin_stage();
-    for (size_t i = 0; i < batches_.size(); ++i) {
-      job_.decoder.blocks()[block].backward(pass_, batches_[i], saved_[block][i], dhidden_[i]);
-    }
-  }
-
-  /// Runs the attention block again, which gives the MLP its input back.
-  void backward_through_recomputed(size_t layer) {
-    const ResidualBlock& attention = job_.decoder.blocks()[2 * layer];
-    const ResidualBlock& mlp = job_.decoder.blocks()[2 * layer + 1];
-    begin_stage();
-    for (size_t i = 0; i < batches_.size(); ++i) {
+  /// Only the first of the blocks has `saved` anything. Each but the last runs again, which gives
+  /// the next its input back.
+  void backward_through(std::span<const ResidualBlock> blocks, const MicroBatch& batch,
+                        Activations saved, Value dhidden) {
+    if (blocks.size() > 1) {
       pass_.program.set_phase(Phase::recompute);
-      Activations again;
-      const Value middle = attention.forward(pass_, batches_[i], saved_[2 * layer][i].input,
-                                             Keep::everything, again);
-      mlp.backward(pass_, batches_[i], {.input = middle}, dhidden_[i]);
-      attention.backward(pass_, batches_[i], again, dhidden_[i]);
+      const Value next = blocks.front().forward(pass_, batch, saved.input, Keep::everything, saved);
+      backward_through(blocks.subspan(1), batch, {.input = next}, dhidden);
     }
+    blocks.front().backward(pass_, batch, std::move(saved), dhidden);
   }
 
-  Keep keep(size_t block) const {
-    return is_recomputed(job_.decoder, recipe_, block / 2) ? Keep::input : recipe_.keep;
+  std::span<const ResidualBlock> blocks_in(Range run) const {
+    return std::span(job_.decoder.blocks()).subspan(run.begin, run.size());
   }
 
   void begin_stage() {

@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "tiercel/model/layers/decoder.h"
+#include "tiercel/model/blocks/decoder.h"
 #include "tiercel/optim/sharded_state.h"
 #include "tiercel/passes/micro_batches.h"
 

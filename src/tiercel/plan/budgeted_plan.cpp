@@ -7,6 +7,8 @@
 
 #include "tiercel/comm/agreement.h"
 #include "tiercel/core/host.h"
+#include "tiercel/core/units.h"
+#include "tiercel/model/bounds.h"
 #include "tiercel/plan/search/batching_choice.h"
 
 namespace tiercel {

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "tiercel/core/machine_cache.h"
+#include "tiercel/core/units.h"
+#include "tiercel/model/bounds.h"
 #include "tiercel/plan/budget/arena_budget.h"
 #include "tiercel/plan/planner_inputs.h"
 #include "tiercel/plan/search/layout_search.h"

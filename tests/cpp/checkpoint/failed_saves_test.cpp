@@ -10,6 +10,8 @@
 
 #include "checkpoint/resumed_runs.h"
 #include "support/scenario.h"
+#include "tiercel/model/ends.h"
+#include "tiercel/model/families/model_config.h"
 #include "tiercel/model/weights/weights.h"
 #include "tiercel/output/output_claim.h"
 
@@ -101,12 +103,12 @@ class FailedSaves : public ResumedRuns {
     const ModelConfig config = read_model_config(options.model);
     const auto weights = random_weights(config, 0);
     const auto writer = create_model_folder(config, {options.model, path() / "input", dtype});
-    for (const TensorId tensor : tensors_of(config)) {
-      const auto [rows, cols] = shape_of(config, tensor);
+    for (const TensorSpec& tensor : tensors_of(config)) {
+      const auto [rows, cols] = tensor.shape;
       std::vector<float> values(rows * cols);
-      weights->read({tensor, {0, rows}, {0, cols}}, values);
-      if (tensor.role == Role::final_norm) values[0] = weight;
-      writer->write({tensor, {0, rows}, {0, cols}}, values);
+      weights->read(tensor.whole(), values);
+      if (tensor.id == final_norm()) values[0] = weight;
+      writer->write(tensor.whole(), values);
     }
     writer->commit();
     options.model = path() / "input";

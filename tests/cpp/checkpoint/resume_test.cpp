@@ -5,6 +5,7 @@
 #include "tiercel/checkpoint/resumption.h"
 #include "tiercel/checkpoint/stored_options.h"
 #include "tiercel/engine/export.h"
+#include "tiercel/model/families/model_config.h"
 #include "tiercel/model/weights/weights.h"
 
 namespace tiercel::testing {
@@ -20,12 +21,12 @@ float distance(const fs::path& one, const fs::path& other) {
   const auto first = open_weights(one, config, {});
   const auto second = open_weights(other, config, {});
   float largest = 0;
-  for (const TensorId tensor : tensors_of(config)) {
-    const auto [rows, cols] = shape_of(config, tensor);
+  for (const TensorSpec& tensor : tensors_of(config)) {
+    const auto [rows, cols] = tensor.shape;
     std::vector<float> a(rows * cols);
     std::vector<float> b(a.size());
-    first->read({tensor, {0, rows}, {0, cols}}, a);
-    second->read({tensor, {0, rows}, {0, cols}}, b);
+    first->read(tensor.whole(), a);
+    second->read(tensor.whole(), b);
     for (size_t i = 0; i < a.size(); ++i) largest = std::max(largest, std::abs(a[i] - b[i]));
   }
   return largest;

@@ -5,6 +5,8 @@
 #include "tiercel/checkpoint/pacing.h"
 #include "tiercel/checkpoint/room.h"
 #include "tiercel/checkpoint/state_file.h"
+#include "tiercel/model/ends.h"
+#include "tiercel/model/families/model_config.h"
 #include "tiercel/model/weights/weights.h"
 
 namespace tiercel::testing {
@@ -61,12 +63,12 @@ TEST_F(Checkpoints, AStepThatIsNotFiniteLeavesNoTrace) {
   const ModelConfig config = read_model_config(options.model);
   const auto weights = random_weights(config, 0);
   const auto writer = create_model_folder(config, {options.model, path() / "wild", DType::f32});
-  for (const TensorId tensor : tensors_of(config)) {
-    const auto [rows, cols] = shape_of(config, tensor);
+  for (const TensorSpec& tensor : tensors_of(config)) {
+    const auto [rows, cols] = tensor.shape;
     std::vector<float> values(rows * cols);
-    weights->read({tensor, {0, rows}, {0, cols}}, values);
-    if (tensor.role == Role::token_embedding) values[kRareToken * cols] = 3.4e38F;
-    writer->write({tensor, {0, rows}, {0, cols}}, values);
+    weights->read(tensor.whole(), values);
+    if (tensor.id == token_table()) values[kRareToken * cols] = 3.4e38F;
+    writer->write(tensor.whole(), values);
   }
   writer->commit();
   options.model = path() / "wild";

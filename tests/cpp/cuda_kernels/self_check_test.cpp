@@ -17,16 +17,17 @@ TEST(SelfCheck, AcceptsTheKernels) {
 }
 
 TEST(Adapters, TrainAsOnTheCpu) {
-  Settings settings = tiny_settings(DType::bf16);
+  LlamaParts parts = tiny_parts();
+  parts.model.hidden = parts.mlp.width = 24;
+  parts.attention.heads = parts.attention.kv_heads = 1;
+  Settings settings = tiny_settings(DType::bf16, parts);
   settings.batches = {.row_length = 8, .batch_rows = 1, .vocabulary = 19, .steps = 2};
   ModelConfig& model = settings.model;
   model.layers.resize(1);
-  model.hidden = model.mlp = 24;
-  model.heads = model.kv_heads = 1;
   model.vocabulary = 19;
   model.frozen = true;
   model.lora = {.rank = 3, .alpha = 50};
-  for (const TensorId matrix : projections_of(model)) model.lora.targets.emplace(0, matrix.role);
+  model.lora.targets = choose_targets(model, std::vector<std::string>{"all-linear"});
 
   const auto train_on = [&](Device* device) {
     const auto cpu = make_cpu_backend({});

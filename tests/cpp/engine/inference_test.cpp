@@ -166,9 +166,10 @@ TEST_F(Inference, APromptThatCannotBeContinuedIsRefused) {
 }
 
 TEST(HeldOut, LeavesTheTrainingsBitsAlone) {
-  Settings settings = tiny_settings(DType::bf16);
-  settings.model.head_dim = 8;
-  settings.model.rope_frequencies.resize(4);
+  LlamaParts parts = tiny_parts();
+  parts.attention.head_dim = 8;
+  parts.attention.rotary.resize(4);
+  const Settings settings = tiny_settings(DType::bf16, parts);
   const TinyRun plain = Scenario().run(settings);
   BatchOptions rows = settings.batches;
   rows.batch_rows = 1;

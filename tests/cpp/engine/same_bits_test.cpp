@@ -3,18 +3,10 @@
 #include <array>
 
 #include "support/scenario.h"
-#include "support/thread_job.h"
-#include "tiercel/model/layers/owner_lookup.h"
+#include "tiercel/model/blocks/owner_lookup.h"
 
 namespace tiercel::testing {
 namespace {
-
-std::vector<TinyRun> run_on_grid(const Settings& settings, const Scenario& scenario) {
-  std::vector<TinyRun> runs(Grid{settings.grid}.ranks());
-  run_thread_job(static_cast<int>(runs.size()),
-                 [&](Communicator& job) { runs[job.rank()] = scenario.run(settings, job); });
-  return runs;
-}
 
 TEST(SameBits, WhereverChunksLive) {
   for (uint64_t seed = 0; seed < 12; ++seed) {

@@ -11,6 +11,7 @@
 #include "support/tiny_job.h"
 #include "tiercel/engine/run/run_files.h"
 #include "tiercel/job/settings.h"
+#include "tiercel/model/families/model_config.h"
 
 namespace tiercel {
 namespace {

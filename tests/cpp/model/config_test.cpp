@@ -4,6 +4,7 @@
 
 #include "model/model_folder.h"
 #include "support/expect_error.h"
+#include "tiercel/model/families/model_config.h"
 
 namespace tiercel::testing {
 namespace {
@@ -13,7 +14,7 @@ ModelConfig configured(const std::string& settings) { return ModelFolder(setting
 std::vector<int64_t> windows(const std::string& settings) {
   std::vector<int64_t> result;
   for (const LayerConfig& layer : configured(kTinyLlama + "," + settings).layers) {
-    result.push_back(layer.window);
+    result.push_back(attention_of(layer).window);
   }
   return result;
 }
@@ -25,7 +26,10 @@ TEST(Config, AbsentKeysTakeTheDefaultsOfTransformers) {
   EXPECT_EQ(parameter_count(configured(R"("model_type": "mistral")")), 7'241'732'096);
   EXPECT_EQ(parameter_count(configured(R"("model_type": "qwen2")")), 12'049'846'272);
   EXPECT_EQ(parameter_count(configured(R"("model_type": "qwen3")")), 12'049'461'248);
-  EXPECT_EQ(configured(R"("model_type": "mistral", "num_key_value_heads": null)").kv_heads, 32);
+  EXPECT_EQ(
+      attention_of(configured(R"("model_type": "mistral", "num_key_value_heads": null)").layers[0])
+          .kv_heads,
+      32);
 }
 
 TEST(Config, PlacesSlidingWindows) {
@@ -43,7 +47,8 @@ TEST(Config, PlacesSlidingWindows) {
 
 TEST(Config, ReadsBothSpellingsOfRope) {
   const auto frequencies = [](const std::string& settings) {
-    return configured(kTinyLlama + "," + settings).rope_frequencies;
+    const ModelConfig model = configured(kTinyLlama + "," + settings);
+    return attention_of(model.layers[0]).rotary;
   };
   const std::vector<float> expected = {0.25F, 0.25F / 16};
   EXPECT_EQ(frequencies(R"("rope_theta": 256, "rope_scaling": {"type": "linear", "factor": 4})"),

@@ -7,7 +7,9 @@
 #include <string_view>
 #include <vector>
 
+#include "support/model_parts.h"
 #include "support/temp_folder.h"
+#include "tiercel/model/families/model_config.h"
 #include "tiercel/model/weights/weights.h"
 
 namespace tiercel::testing {
@@ -27,11 +29,6 @@ inline std::string read_text(const std::filesystem::path& path) {
 
 inline void write_text(const std::filesystem::path& path, std::string_view text) {
   std::ofstream(path, std::ios::binary) << text;
-}
-
-inline TensorBlock whole(const ModelConfig& config, TensorId tensor) {
-  const TensorShape shape = shape_of(config, tensor);
-  return {tensor, {0, shape.rows}, {0, shape.cols}};
 }
 
 inline std::vector<float> read_block(WeightSource& source, const TensorBlock& block) {
@@ -58,8 +55,8 @@ class ModelFolder : public TempFolder {
     const ModelConfig model = config();
     const auto source = random_weights(model, seed);
     auto writer = create_model_folder(model, options);
-    for (const TensorId tensor : tensors_of(model)) {
-      writer->write(whole(model, tensor), read_block(*source, whole(model, tensor)));
+    for (const TensorSpec& tensor : tensors_of(model)) {
+      writer->write(tensor.whole(), read_block(*source, tensor.whole()));
     }
     return writer;
   }

@@ -6,6 +6,7 @@
 
 #include "model/model_folder.h"
 #include "support/expect_error.h"
+#include "tiercel/model/ends.h"
 #include "tiercel/model/weights/safetensors.h"
 
 namespace tiercel::testing {
@@ -43,7 +44,7 @@ class Reading : public ::testing::Test {
 
   ModelFolder folder{kTinyGpt2};
   fs::path file = folder.path() / "model.safetensors";
-  std::vector<StoredTensor> tensors = FileLayout(folder.config()).tensors();
+  std::vector<StoredTensor> tensors = FileLayout(tensors_of(folder.config())).tensors();
 };
 
 TEST_F(Reading, SplitsAndTransposesTheFusedProjectionOfGpt2) {
@@ -52,10 +53,11 @@ TEST_F(Reading, SplitsAndTransposesTheFusedProjectionOfGpt2) {
   write_counting(file, tensors);
   const auto source = folder.open();
   // The file has 6 inputs × 18 outputs, of which the keys are 6 to 11.
-  EXPECT_EQ(read_block(*source, {{Role::key, 1}, {1, 3}, {2, 4}}),
+  EXPECT_EQ(read_block(*source, {tensor_named(folder.config(), "key", 1).id, {1, 3}, {2, 4}}),
             (std::vector<float>{43, 61, 44, 62}));
-  EXPECT_EQ(read_block(*source, {{Role::value, 0, true}, {4, 6}, {0, 1}}),
-            (std::vector<float>{16, 17}));
+  EXPECT_EQ(
+      read_block(*source, {tensor_named(folder.config(), "value", 0, true).id, {4, 6}, {0, 1}}),
+      (std::vector<float>{16, 17}));
 }
 
 TEST_F(Reading, TakesATiedMatrixUnderEitherName) {
@@ -66,7 +68,7 @@ TEST_F(Reading, TakesATiedMatrixUnderEitherName) {
   EXPECT_TRUE(is_refused("Set tie_word_embeddings to false"));
   tensors.erase(tensors.begin());
   write_counting(file, tensors, 7);
-  EXPECT_EQ(read_block(*folder.open(), {{Role::token_embedding}, {0, 1}, {0, 1}})[0], 7);
+  EXPECT_EQ(read_block(*folder.open(), {token_table(), {0, 1}, {0, 1}})[0], 7);
 }
 
 TEST_F(Reading, RefusesTensorsThatDisagreeWithTheConfiguration) {
@@ -83,9 +85,9 @@ TEST_F(Reading, RefusesTensorsThatDisagreeWithTheConfiguration) {
 
 TEST_F(Reading, RefusesValuesThatAreNotFinite) {
   folder.configure(kTinyGpt2 + R"(, "tie_word_embeddings": false)");
-  write_counting(file, FileLayout(folder.config()).tensors(), NAN);
+  write_counting(file, FileLayout(tensors_of(folder.config())).tensors(), NAN);
   EXPECT_TRUE(fails_with<UserError>("lm_head.weight holds a NaN", [&] {
-    read_block(*folder.open(), whole(folder.config(), {Role::head}));
+    read_block(*folder.open(), tensor_named(folder.config(), "head").whole());
   }));
 }
 
@@ -130,7 +132,7 @@ TEST_F(Reading, AnyChangeToAHeaderIsReadOrRefused) {
     write_text(file, changed);
     try {
       const auto source = open_weights(folder.path(), config, {});
-      for (const TensorId tensor : tensors_of(config)) read_block(*source, whole(config, tensor));
+      for (const TensorSpec& tensor : tensors_of(config)) read_block(*source, tensor.whole());
     } catch (const UserError&) {
       ++refused;
     }

@@ -48,17 +48,17 @@ double moment(const std::vector<float>& values, int power) {
 TEST(RandomWeights, AreNormalAndDifferByTensorAndSeed) {
   const ModelConfig config =
       ModelFolder(kTinyGpt2 + R"(, "n_embd": 300, "initializer_range": 1)").config();
-  const auto read = [&](TensorId tensor, uint64_t seed = 0) {
-    return read_block(*random_weights(config, seed), whole(config, tensor));
+  const auto read = [&](const char* role, int layer = 0, uint64_t seed = 0) {
+    return read_block(*random_weights(config, seed), tensor_named(config, role, layer).whole());
   };
-  const std::vector<float> up = read({Role::up});
+  const std::vector<float> up = read("up");
   EXPECT_NEAR(moment(up, 1), 0, 0.01);
   EXPECT_NEAR(moment(up, 2), 1, 0.01);
   EXPECT_NEAR(moment(up, 4), 3, 0.1);
-  EXPECT_NEAR(moment(read({Role::down}), 2), 0.25, 0.01);
-  EXPECT_TRUE(up != read({Role::up, 1}));
-  EXPECT_TRUE(up != read({Role::up}, 1));
-  EXPECT_TRUE(read({Role::query}) != read({Role::key}));
+  EXPECT_NEAR(moment(read("down"), 2), 0.25, 0.01);
+  EXPECT_TRUE(up != read("up", 1));
+  EXPECT_TRUE(up != read("up", 0, 1));
+  EXPECT_TRUE(read("query") != read("key"));
 }
 
 }  // namespace

@@ -6,6 +6,8 @@
 
 #include "model/model_folder.h"
 #include "support/expect_error.h"
+#include "tiercel/model/ends.h"
+#include "tiercel/model/families/model_config.h"
 
 namespace tiercel::testing {
 namespace {
@@ -22,13 +24,13 @@ Names names_in(const fs::path& folder) {
 /// Cuts every tensor at a random row and column, and shuffles the quarters.
 std::vector<TensorBlock> random_blocks(const ModelConfig& config, std::mt19937& random) {
   std::vector<TensorBlock> blocks;
-  for (const TensorId tensor : tensors_of(config)) {
-    const TensorShape shape = shape_of(config, tensor);
+  for (const TensorSpec& tensor : tensors_of(config)) {
+    const TensorShape shape = tensor.shape;
     const int64_t row = std::uniform_int_distribution<int64_t>(0, shape.rows)(random);
     const int64_t col = std::uniform_int_distribution<int64_t>(0, shape.cols)(random);
     for (const Range rows : {Range{0, row}, Range{row, shape.rows}}) {
-      blocks.push_back({tensor, rows, {0, col}});
-      blocks.push_back({tensor, rows, {col, shape.cols}});
+      blocks.push_back({tensor.id, rows, {0, col}});
+      blocks.push_back({tensor.id, rows, {col, shape.cols}});
     }
   }
   std::shuffle(blocks.begin(), blocks.end(), random);
@@ -37,7 +39,7 @@ std::vector<TensorBlock> random_blocks(const ModelConfig& config, std::mt19937& 
 
 bool holds_seed(const fs::path& folder, uint64_t seed) {
   const ModelConfig config = read_model_config(folder);
-  const TensorBlock block = whole(config, {Role::down, 1});
+  const TensorBlock block = tensor_named(config, "down", 1).whole();
   return read_block(*open_weights(folder, config, {}), block) ==
          read_block(*random_weights(config, seed), block);
 }
@@ -134,7 +136,7 @@ TEST(Writing, RefusesWhatItCannotSaveAndLeavesNoFolder) {
   const fs::path out = folder.path() / "out";
   EXPECT_TRUE(fails_with<RunError>("--save-dtype", [&] {
     create_model_folder(folder.config(), {folder.path(), out, DType::f16})
-        ->write({{Role::final_norm}, {0, 1}, {0, 1}}, std::vector<float>{70000});
+        ->write({final_norm(), {0, 1}, {0, 1}}, std::vector<float>{70000});
   }));
   EXPECT_TRUE(fails_with<UserError>(
       "cannot write a model", [&] { folder.stage({.target = folder.path() / "config.json"}); }));

@@ -3,25 +3,30 @@
 #include <map>
 #include <tuple>
 
-#include "tiercel/model/layers/decoder.h"
+#include "support/model_parts.h"
+#include "tiercel/model/blocks/decoder.h"
 #include "tiercel/optim/sharded_state.h"
 
 namespace tiercel {
 namespace {
 
-const ModelConfig kAwkward{.layers = {{}},
-                           .hidden = 29,
-                           .mlp = 37,
-                           .heads = 9,
-                           .kv_heads = 3,
-                           .head_dim = 4,
-                           .vocabulary = 101,
-                           .max_positions = 13,
-                           .norm = NormKind::layer,
-                           .qkv_bias = true,
-                           .attention_output_bias = true,
-                           .mlp_bias = true,
-                           .head_norms = true};
+ModelConfig awkward_model() {
+  LlamaParts parts(0);
+  parts.layers = 1;
+  parts.model.hidden = 29;
+  parts.model.vocabulary = 101;
+  parts.model.max_positions = 13;
+  parts.mlp.width = 37;
+  parts.attention.heads = 9;
+  parts.attention.kv_heads = 3;
+  parts.attention.head_dim = 4;
+  testing::make_like_gpt2(parts);
+  testing::add_head_norms(parts);
+  parts.mlp.gate = {.module = "gate", .bias = true};
+  return parts.finish();
+}
+
+const ModelConfig kAwkward = awkward_model();
 
 using Place = std::tuple<Role, bool, int64_t, int64_t>;
 

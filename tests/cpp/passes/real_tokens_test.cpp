@@ -59,7 +59,8 @@ TEST(RealTokens, AreAllThatLayersComputeAndTheHeadSeesOnlyTargets) {
          {paper.step({.micro_batch_rows = micro_batch_rows}),
           make_score_program(paper.job(), micro_batch_rows, score_ports)}) {
       program.count_extents();
-      EXPECT_EQ(values_written(program, "activation"), rows.tokens * shape.model.mlp) << seed;
+      EXPECT_EQ(values_written(program, "activation"), rows.tokens * 3 * shape.model.hidden)
+          << seed;
       EXPECT_EQ(values_written(program, "logits"), rows.targets * shape.model.vocabulary) << seed;
     }
   }
@@ -74,7 +75,8 @@ TEST(RealTokens, TakeFewShapesOnADeviceAndNoneForEmptyRows) {
     paper.ports().step.fill_row = rows.port();
     const Program step = paper.step({});
     step.count_extents();
-    EXPECT_EQ(values_written(step, "activation"), round_up(rows.tokens, 512) * shape.model.mlp);
+    EXPECT_EQ(values_written(step, "activation"),
+              round_up(rows.tokens, 512) * 3 * shape.model.hidden);
     EXPECT_EQ(values_written(step, "logits"), round_up(rows.targets, 512) * shape.model.vocabulary);
   }
 }

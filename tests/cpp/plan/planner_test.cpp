@@ -2,11 +2,21 @@
 
 #include <gtest/gtest.h>
 
+#include "support/small_job.h"
 #include "tiercel/core/units.h"
 #include "tiercel/plan/search/batching_choice.h"
 
 namespace tiercel {
 namespace {
+
+ModelConfig smollm2_360m() {
+  LlamaParts parts = testing::llama_parts(32, 960);
+  parts.mlp.width = 2560;
+  parts.attention.kv_heads = 5;
+  parts.model.vocabulary = 49152;
+  parts.model.tied_embeddings = true;
+  return parts.finish();
+}
 
 /// Plans for the 360M shape, which allocates none of it.
 class Planning : public ::testing::Test {
@@ -35,16 +45,7 @@ class Planning : public ::testing::Test {
            static_cast<double>(parameter_count(config_));
   }
 
-  ModelConfig config_{.layers = std::vector<LayerConfig>(32),
-                      .hidden = 960,
-                      .mlp = 2560,
-                      .heads = 15,
-                      .kv_heads = 5,
-                      .head_dim = 64,
-                      .vocabulary = 49152,
-                      .max_positions = 8192,
-                      .tied_embeddings = true,
-                      .rope_frequencies = std::vector<float>(32)};
+  ModelConfig config_ = smollm2_360m();
   Decoder decoder_{config_, {}};
   Machine machine_{.host = {3e11, 2e10}, .device = {3e14, 2e12}, .copied_bytes_per_second = 2e10};
   RunPorts ports_;

@@ -219,6 +219,34 @@ TEST(Shortcuts, CostWhatTheWholeScheduleDoes) {
   EXPECT_NEAR(estimate(shape, {}, tight, {}, {}, *alone).cost.seconds / whole, 1, 0.1);
 }
 
+// As in models whose first layers are dense and whose others have experts.
+TEST(Shortcuts, CostEachKindOfLayer) {
+  const auto with_wide_layers = [](int64_t hidden, int64_t rows, int64_t row_length) {
+    LlamaParts parts = llama_parts(16, hidden);
+    for (int layer = 0; layer < 4; ++layer) parts.add_layer();
+    parts.mlp.width *= 4;
+    return JobShape{.model = parts.finish(), .batch_rows = rows, .row_length = row_length};
+  };
+  const auto alone = make_single_process();
+  const Machine machine = four_gpus_a_node().machine(8, DType::bf16);
+  JobShape shape = with_wide_layers(2048, 8, 1024);
+  shape.has_device = true;
+  shape.grid = {{1, 1, 8, 1}};
+  PaperJob on_gpus(shape);
+  const Planner planner(on_gpus.job(), {}, on_gpus.ports(), *alone);
+  const Arenas ample{50 * kGiB, 38 * kGiB};
+  double whole = planner.plan(planner.batching_by_size(ample), ample, machine, {}).step_seconds;
+  EXPECT_NEAR(sketch_seconds(shape, ample, machine) / whole, 1, 0.05);
+
+  shape = with_wide_layers(1024, 1, 512);
+  const Arenas tight{2 * kGiB};
+  PaperJob paper(shape);
+  whole = Planner(paper.job(), {}, paper.ports(), *alone)
+              .plan({}, tight, {}, Effort{60'000})
+              .step_seconds;
+  EXPECT_NEAR(estimate(shape, {}, tight, {}, {}, *alone).cost.seconds / whole, 1, 0.1);
+}
+
 TEST(RealTokens, AreWhatThePlanCosts) {
   const auto seconds = [](int64_t row_length, RowFill fill) {
     JobShape shape = llama_shape(2, 512, 4, row_length);

@@ -7,6 +7,7 @@
 #include "support/thread_job.h"
 #include "tiercel/core/stopwatch.h"
 #include "tiercel/engine/run/rank_trainer.h"
+#include "tiercel/model/weights/weights.h"
 
 namespace tiercel::testing {
 namespace {

@@ -3,8 +3,10 @@
 #include <functional>
 #include <random>
 
+#include "support/model_parts.h"
 #include "support/simulated_device.h"
 #include "support/temp_folder.h"
+#include "support/thread_job.h"
 #include "tiercel/backend/cpu/cpu_backend.h"
 #include "tiercel/engine/check/tiny_run.h"
 #include "tiercel/model/lora.h"
@@ -83,18 +85,16 @@ struct Scenario {
 
 /// Between them, these take every branch of the layers and of the state's formats.
 inline Settings varied_settings(uint64_t seed) {
-  Settings settings = tiny_settings(seed % 3 == 2 ? DType::f32 : DType::bf16);
-  ModelConfig& model = settings.model;
-  model.head_dim = 8;
-  model.hidden = 45;
-  model.heads = 6;
-  model.kv_heads = 3;
-  model.rope_frequencies.resize(seed % 4 == 1 ? 0 : 4);
-  model.norm = seed % 4 == 1 ? NormKind::layer : NormKind::rms;
-  model.gated_mlp = seed % 4 != 1;
-  model.mlp_bias = model.attention_output_bias = seed % 4 == 1;
-  model.head_norms = seed % 4 == 2;
-  model.tied_embeddings = seed % 2 == 0;
+  LlamaParts parts = tiny_parts();
+  parts.model.hidden = 45;
+  parts.model.tied_embeddings = seed % 2 == 0;
+  parts.attention.head_dim = 8;
+  parts.attention.heads = 6;
+  parts.attention.kv_heads = 3;
+  parts.attention.rotary.resize(4);
+  if (seed % 4 == 1) make_like_gpt2(parts);
+  if (seed % 4 == 2) add_head_norms(parts);
+  Settings settings = tiny_settings(seed % 3 == 2 ? DType::f32 : DType::bf16, parts);
   settings.batches.row_length = 24;
   settings.optimizer.moments = static_cast<MomentFormat>(seed / 2 % 3);
   return settings;
@@ -108,8 +108,10 @@ inline Settings adapted_settings(uint64_t seed) {
   model.frozen = true;
   model.lora = {.rank = static_cast<int64_t>(1 + seed * 3 % 7), .alpha = 5};
   std::mt19937 random(seed);
-  for (const TensorId matrix : projections_of(model)) {
-    if (seed % 2 == 1 || random() % 2 == 0) model.lora.targets.emplace(matrix.layer, matrix.role);
+  for (const TensorSpec& matrix : adaptable_tensors_of(model, Adaptation::low_rank)) {
+    if (seed % 2 == 1 || random() % 2 == 0) {
+      model.lora.targets.emplace(matrix.id.layer, matrix.id.role);
+    }
   }
   if (seed % 3 != 1) model.lora.tokens.embedding = {model.vocabulary - 1, 1, 2};
   if (seed % 3 == 2 && !model.tied_embeddings) model.lora.tokens.head = {2, 3};
@@ -120,6 +122,13 @@ inline Scenario in_groups(Scenario scenario, Batching batching) {
   scenario.recipe.micro_batch_rows = batching.micro_batch_rows;
   scenario.recipe.group = batching.group;
   return scenario;
+}
+
+inline std::vector<TinyRun> run_on_grid(const Settings& settings, const Scenario& scenario) {
+  std::vector<TinyRun> runs(Grid{settings.grid}.ranks());
+  run_thread_job(static_cast<int>(runs.size()),
+                 [&](Communicator& job) { runs[job.rank()] = scenario.run(settings, job); });
+  return runs;
 }
 
 }  // namespace tiercel::testing

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "tiercel/core/hash.h"
+#include "tiercel/model/weights/weights.h"
 
 namespace tiercel {
 namespace {
@@ -53,23 +54,32 @@ class SyntheticBatches final : public Batches {
 
 }  // namespace
 
-Settings tiny_settings(DType precision) {
-  ModelConfig model{
-      .family = "llama",
-      .layers = {{.attention_scale = 0.125F}, {.window = 17, .attention_scale = 0.125F}},
-      .hidden = 96,
-      .mlp = 136,
-      .heads = 4,
-      .kv_heads = 2,
-      .head_dim = 64,
-      .vocabulary = 331,
-      .max_positions = 64,
-      .norm_epsilon = 1e-5F,
-      .qkv_bias = true,
-      .tied_embeddings = true};
-  for (int pair = 0; pair < model.head_dim / 2; ++pair) {
-    model.rope_frequencies.push_back(std::pow(0.75F, static_cast<float>(pair)));
+LlamaParts tiny_parts() {
+  LlamaParts llama(1e-5F);
+  llama.model.family = "llama";
+  llama.model.hidden = 96;
+  llama.model.vocabulary = 331;
+  llama.model.max_positions = 64;
+  llama.model.tied_embeddings = true;
+  llama.mlp.width = 136;
+  AttentionConfig& attention = llama.attention;
+  attention.heads = 4;
+  attention.kv_heads = 2;
+  attention.head_dim = 64;
+  attention.scale = 0.125F;
+  for (int pair = 0; pair < attention.head_dim / 2; ++pair) {
+    attention.rotary.push_back(std::pow(0.75F, static_cast<float>(pair)));
   }
+  llama.set_attention_biases(true, false);
+  return llama;
+}
+
+Settings tiny_settings(DType precision, LlamaParts parts) {
+  for (const int64_t window : {0, 17}) {
+    parts.attention.window = window;
+    parts.add_layer();
+  }
+  const ModelConfig& model = parts.model;
   return {
       .model = model,
       .grid = {1, 1, 1, 1},

@@ -4,11 +4,15 @@
 #include <vector>
 
 #include "tiercel/engine/run/rank_trainer.h"
+#include "tiercel/model/families/llama_parts.h"
 
 namespace tiercel {
 
-/// A few steps on a small decoder with grouped heads, which need no files.
-Settings tiny_settings(DType precision);
+/// Of a small Llama with grouped heads.
+LlamaParts tiny_parts();
+
+/// A few steps, which need no files, on two layers of these parts. The second has a window.
+Settings tiny_settings(DType precision, LlamaParts parts = tiny_parts());
 
 /// Seeded rows of documents of many lengths, so that micro-batches differ in their targets.
 std::unique_ptr<Batches> synthetic_batches(const BatchOptions& options);

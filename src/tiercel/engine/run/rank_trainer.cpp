@@ -6,6 +6,7 @@
 
 #include "tiercel/comm/agreement.h"
 #include "tiercel/core/stopwatch.h"
+#include "tiercel/model/bounds.h"
 #include "tiercel/optim/learning_rate.h"
 #include "tiercel/passes/shard_transfer.h"
 #include "tiercel/plan/budget/arena_budget.h"

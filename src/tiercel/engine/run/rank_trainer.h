@@ -9,6 +9,7 @@
 #include "tiercel/engine/run/step_counter.h"
 #include "tiercel/job/progress.h"
 #include "tiercel/job/settings.h"
+#include "tiercel/model/weights/weights.h"
 #include "tiercel/plan/search/planner.h"
 #include "tiercel/schedule/executor/executor.h"
 #include "tiercel/schedule/executor/trace.h"

@@ -4,6 +4,7 @@
 #include <array>
 #include <utility>
 
+#include "tiercel/model/ends.h"
 #include "tiercel/model/lora.h"
 
 namespace tiercel {
@@ -34,7 +35,7 @@ void add_product(std::span<const float> b, const float* a, float scale, std::spa
 
 /// Overwrites those rows of a block of the model's that the adapter has its own for.
 void replace_token_rows(StoredAdapter& adapter, const TensorBlock& block, std::span<float> values) {
-  const auto ids = trained_tokens_of(adapter.config(), block.tensor.role);
+  const auto ids = trained_tokens_of(adapter.config(), block.tensor);
   const TensorId rows{.role = block.tensor.role, .factor = Factor::token_rows};
   const int64_t width = block.cols.size();
   for (int64_t row = 0; row < std::ssize(ids); ++row) {
@@ -47,7 +48,9 @@ void replace_token_rows(StoredAdapter& adapter, const TensorBlock& block, std::s
 class MergedWeights final : public WeightSource {
  public:
   MergedWeights(std::unique_ptr<WeightSource> base, std::unique_ptr<StoredAdapter> adapter)
-      : base_(std::move(base)), adapter_(std::move(adapter)) {}
+      : base_(std::move(base)),
+        adapter_(std::move(adapter)),
+        matrices_(adaptable_tensors_of(adapter_->config(), Adaptation::low_rank)) {}
 
   void read(const TensorBlock& block, std::span<float> values) override {
     base_->read(block, values);
@@ -55,15 +58,15 @@ class MergedWeights final : public WeightSource {
     const ModelConfig& config = adapter_->config();
     if (!is_adapted(config, block.tensor)) return;
     const int64_t rank = config.lora.rank;
+    const TensorId a = factor_of(matrices_[block.tensor], Factor::a, rank).id;
+    const TensorId b = factor_of(matrices_[block.tensor], Factor::b, rank).id;
     const int64_t piece = kFactorValues / rank;
     for (int64_t col = block.cols.begin; col < block.cols.end; col += piece) {
       const Range cols = block.cols.intersect({col, col + piece});
-      adapter_->read({factor_of(config, block.tensor, Factor::a), {0, rank}, cols},
-                     std::span(a_).first(rank * cols.size()));
+      adapter_->read({a, {0, rank}, cols}, std::span(a_).first(rank * cols.size()));
       for (int64_t row = block.rows.begin; row < block.rows.end; row += piece) {
         const Range rows = block.rows.intersect({row, row + piece});
-        adapter_->read({factor_of(config, block.tensor, Factor::b), rows, {0, rank}},
-                       std::span(b_).first(rows.size() * rank));
+        adapter_->read({b, rows, {0, rank}}, std::span(b_).first(rows.size() * rank));
         const int64_t corner =
             (row - block.rows.begin) * block.cols.size() + col - block.cols.begin;
         for (int64_t i = 0; i < rows.size(); ++i) {
@@ -79,6 +82,7 @@ class MergedWeights final : public WeightSource {
  private:
   std::unique_ptr<WeightSource> base_;
   std::unique_ptr<StoredAdapter> adapter_;
+  TensorIndex matrices_;
   std::vector<float> a_ = std::vector<float>(kFactorValues + kRunValues);
   std::vector<float> b_ = std::vector<float>(kFactorValues);
 };
@@ -103,7 +107,7 @@ class WeightsWithFactors final : public WeightSource {
  private:
   /// A row that no stored adapter has yet starts as the model's own.
   void read_token_rows(const TensorBlock& block, std::span<float> values) {
-    const auto ids = trained_tokens_of(config_, block.tensor.role);
+    const auto ids = trained_tokens_of(config_, block.tensor);
     const int64_t width = block.cols.size();
     for (const int64_t id : ids.subspan(block.rows.begin, block.rows.size())) {
       const TensorBlock row{{block.tensor.role}, {id, id + 1}, block.cols};

@@ -5,10 +5,9 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "tiercel/model/families.h"
-#include "tiercel/model/json_object.h"
+#include "tiercel/core/json_object.h"
+#include "tiercel/model/ends.h"
 #include "tiercel/model/lora.h"
-#include "tiercel/model/weights/layout.h"
 
 namespace tiercel {
 namespace {
@@ -57,14 +56,6 @@ void refuse_unimplemented(const JsonObject& settings) {
   }
 }
 
-/// Whether `name` is the whole or the last part of what some family calls this role's module.
-bool names_module(const std::string& name, Role role) {
-  return std::ranges::any_of(families(), [&](const Family& family) {
-    return ("." + module_name({.family = std::string(family.model_type)}, {role}))
-        .ends_with("." + name);
-  });
-}
-
 std::vector<int64_t> read_ids(const JsonObject& settings, std::string_view key) {
   std::vector<int64_t> ids = settings.sizes(key);
   if (std::set(ids.begin(), ids.end()).size() < ids.size()) {
@@ -74,16 +65,15 @@ std::vector<int64_t> read_ids(const JsonObject& settings, std::string_view key) 
 }
 
 /// A list is for the embedding, and an object has a list for each module.
-TrainedTokens read_trained_tokens(const JsonObject& settings) {
+TrainedTokens read_token_lists(const JsonObject& settings, const ModelConfig& model) {
   if (!settings.is_set(kTokensKey)) return {};
   if (!settings.value()[kTokensKey].is_object()) return {read_ids(settings, kTokensKey)};
   const JsonObject modules = settings.object(kTokensKey);
+  const std::string embedding = fmt::format("{}{}", model.prefix, model.embedding.tokens);
   TrainedTokens tokens;
   for (const std::string& name : modules.keys()) {
-    const bool is_head = names_module(name, Role::head);
-    if (!is_head && !names_module(name, Role::token_embedding)) {
-      modules.refuse(name, kNotImplemented);
-    }
+    const bool is_head = names_module(name, model.head.module);
+    if (!is_head && !names_module(name, embedding)) modules.refuse(name, kNotImplemented);
     (is_head ? tokens.head : tokens.embedding) = read_ids(modules, name);
   }
   return tokens;
@@ -92,9 +82,9 @@ TrainedTokens read_trained_tokens(const JsonObject& settings) {
 nlohmann::json exported_tokens(const ModelConfig& config) {
   if (config.lora.tokens.head.empty()) return config.lora.tokens.embedding;
   nlohmann::json modules;
-  for (const Role role : {Role::token_embedding, Role::head}) {
-    for (const int64_t id : trained_tokens_of(config, role)) {
-      modules[module_name(config, {role})].push_back(id);
+  for (const TensorSpec& table : adaptable_tensors_of(config, Adaptation::token_rows)) {
+    for (const int64_t id : trained_tokens_of(config, table.id)) {
+      modules[table.module].push_back(id);
     }
   }
   return modules;
@@ -109,9 +99,32 @@ AdapterConfig read_adapter_config(const std::filesystem::path& folder) {
   return {.base = {settings.text("base_model_name_or_path", ""), settings.text("revision", "")},
           .lora = {.rank = settings.integer("r", 1, kMostLoraRank, 8),
                    .alpha = settings.number("lora_alpha", 0, kMostLoraAlpha, 8),
-                   .rank_stabilized = settings.flag("use_rslora", false),
-                   .tokens = read_trained_tokens(settings)},
+                   .rank_stabilized = settings.flag("use_rslora", false)},
           .dropout = settings.number("lora_dropout", 0, 1, 0)};
+}
+
+TrainedTokens read_trained_tokens(const std::filesystem::path& folder, const ModelConfig& model) {
+  const std::string file = folder / kAdapterConfigName;
+  TrainedTokens tokens = read_token_lists(JsonObject::read(file), model);
+  if (model.tied_embeddings && !tokens.head.empty()) {
+    if (tokens.head != tokens.embedding) {
+      throw UserError(
+          "{}: `trainable_token_indices` gives the head other tokens than the embedding, which "
+          "this model ties to it. Train the adapter in peft with one list for both.",
+          file);
+    }
+    tokens.head.clear();
+  }
+  for (const auto* ids : {&tokens.embedding, &tokens.head}) {
+    for (const int64_t id : *ids) {
+      if (id < model.vocabulary) continue;
+      throw UserError(
+          "{}: `trainable_token_indices` has the id {}, but the base model has {} tokens. Check "
+          "the base model. If it was resized, merge the adapter in peft, and give Tiercel that.",
+          file, id, model.vocabulary);
+    }
+  }
+  return tokens;
 }
 
 std::string exported_adapter_config(const ModelConfig& config, const BaseModel& base) {
@@ -132,7 +145,8 @@ std::string exported_adapter_config(const ModelConfig& config, const BaseModel& 
   output["target_modules"] = target_names(config);
   // Without the key, a plain adapter also loads in versions of peft that do not know it.
   if (const Json tokens = exported_tokens(config); !tokens.empty()) output[kTokensKey] = tokens;
-  output["fan_in_fan_out"] = is_stored_transposed(config, Role::query);
+  output["fan_in_fan_out"] = std::ranges::any_of(adaptable_tensors_of(config, Adaptation::low_rank),
+                                                 &TensorSpec::transposed);
   output["bias"] = "none";
   output["inference_mode"] = true;
   return output.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";

@@ -2,61 +2,74 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 #include <sstream>
 #include <utility>
 #include <vector>
 
-#include "tiercel/model/json_object.h"
+#include "tiercel/core/json_object.h"
+#include "tiercel/model/ends.h"
 
 namespace tiercel {
 namespace {
 
-bool is_centred(TensorId tensor) {
-  return tensor.role == Role::token_embedding || tensor.role == Role::position_embedding;
-}
+/// The means of some columns, on their way between a model's two tables.
+class MovedMeans {
+ public:
+  MovedMeans(const ModelConfig& config, Centring centring)
+      : positions_(position_table(config)), centring_(std::move(centring)) {}
 
-/// Moves the means from the tokens to the positions, or with a `direction` of -1 back.
-void move_means(const Centring& centring, float direction, const TensorBlock& block,
-                std::span<float> values) {
-  const float sign = block.tensor.role == Role::token_embedding ? -direction : direction;
-  for (const auto& [col, mean] : centring) {
-    if (!block.cols.contains(col)) continue;
-    for (int64_t row = 0; row < block.rows.size(); ++row) {
-      values[row * block.cols.size() + col - block.cols.begin] += sign * mean;
+  const Centring& centring() const { return centring_; }
+  /// An adapter's rows stand in for the token table's, and so move with them.
+  static bool has_tokens(TensorId tensor) { return tensor.role == token_table().role; }
+  bool change(TensorId tensor) const { return has_tokens(tensor) || tensor == positions_; }
+
+  /// From the tokens to the positions, or with a `direction` of -1 back.
+  void move(float direction, const TensorBlock& block, std::span<float> values) const {
+    const float sign = has_tokens(block.tensor) ? -direction : direction;
+    for (const auto& [col, mean] : centring_) {
+      if (!block.cols.contains(col)) continue;
+      for (int64_t row = 0; row < block.rows.size(); ++row) {
+        values[row * block.cols.size() + col - block.cols.begin] += sign * mean;
+      }
     }
   }
-}
+
+ private:
+  std::optional<TensorId> positions_;
+  Centring centring_;
+};
 
 class CentredWeights final : public WeightSource {
  public:
-  CentredWeights(std::unique_ptr<WeightSource> weights, Centring centring)
-      : weights_(std::move(weights)), centring_(std::move(centring)) {}
+  CentredWeights(std::unique_ptr<WeightSource> weights, MovedMeans means)
+      : weights_(std::move(weights)), means_(std::move(means)) {}
 
   void read(const TensorBlock& block, std::span<float> values) override {
     weights_->read(block, values);
-    if (is_centred(block.tensor)) move_means(centring_, 1, block, values);
+    if (means_.change(block.tensor)) means_.move(1, block, values);
   }
   DType dtype() const override { return weights_->dtype(); }
-  Centring centring() const override { return centring_; }
+  Centring centring() const override { return means_.centring(); }
 
  private:
   std::unique_ptr<WeightSource> weights_;
-  Centring centring_;
+  MovedMeans means_;
 };
 
 class UncentringWriter final : public ModelWriter {
  public:
-  UncentringWriter(std::unique_ptr<ModelWriter> writer, Centring centring)
-      : writer_(std::move(writer)), centring_(std::move(centring)) {}
+  UncentringWriter(std::unique_ptr<ModelWriter> writer, MovedMeans means)
+      : writer_(std::move(writer)), means_(std::move(means)) {}
 
   void write(const TensorBlock& block, std::span<const float> values) override {
-    if (!is_centred(block.tensor)) return writer_->write(block, values);
+    if (!means_.change(block.tensor)) return writer_->write(block, values);
     const int64_t rows = std::max<int64_t>(1, kPieceValues / block.cols.size());
     for (int64_t row = block.rows.begin; row < block.rows.end; row += rows) {
       const TensorBlock part{block.tensor, block.rows.intersect({row, row + rows}), block.cols};
       const auto given = values.first(part.rows.size() * part.cols.size());
       piece_.assign(given.begin(), given.end());
-      move_means(centring_, -1, part, piece_);
+      means_.move(-1, part, piece_);
       writer_->write(part, piece_);
       values = values.subspan(given.size());
     }
@@ -72,7 +85,7 @@ class UncentringWriter final : public ModelWriter {
   static constexpr int64_t kPieceValues = int64_t{32} * 1024;
 
   std::unique_ptr<ModelWriter> writer_;
-  Centring centring_;
+  MovedMeans means_;
   std::vector<float> piece_;
 };
 
@@ -81,13 +94,13 @@ class UncentringWriter final : public ModelWriter {
 Centring find_centring(const ModelConfig& config, WeightSource& weights) {
   constexpr int64_t kSampledRows = 256;
   constexpr double kLeastMeanInDeviations = 4;
-  if (!config.tied_embeddings || !config.rope_frequencies.empty()) return {};
+  if (!config.tied_embeddings || !position_table(config)) return {};
   std::vector<float> row(config.hidden);
   std::vector<double> sums(config.hidden);
   std::vector<double> squares(config.hidden);
   for (int64_t sample = 0; sample < kSampledRows; ++sample) {
     const int64_t id = sample * config.vocabulary / kSampledRows;
-    weights.read({{Role::token_embedding}, {id, id + 1}, {0, config.hidden}}, row);
+    weights.read({token_table(), {id, id + 1}, {0, config.hidden}}, row);
     for (int64_t col = 0; col < config.hidden; ++col) {
       sums[col] += row[col];
       squares[col] += double{row[col]} * row[col];
@@ -104,16 +117,20 @@ Centring find_centring(const ModelConfig& config, WeightSource& weights) {
   return centring;
 }
 
-std::unique_ptr<WeightSource> centred_weights(std::unique_ptr<WeightSource> weights,
+std::unique_ptr<WeightSource> centred_weights(const ModelConfig& config,
+                                              std::unique_ptr<WeightSource> weights,
                                               Centring centring) {
   if (centring.empty()) return weights;
-  return std::make_unique<CentredWeights>(std::move(weights), std::move(centring));
+  return std::make_unique<CentredWeights>(std::move(weights),
+                                          MovedMeans(config, std::move(centring)));
 }
 
-std::unique_ptr<ModelWriter> uncentring_writer(std::unique_ptr<ModelWriter> writer,
+std::unique_ptr<ModelWriter> uncentring_writer(const ModelConfig& config,
+                                               std::unique_ptr<ModelWriter> writer,
                                                Centring centring) {
   if (centring.empty()) return writer;
-  return std::make_unique<UncentringWriter>(std::move(writer), std::move(centring));
+  return std::make_unique<UncentringWriter>(std::move(writer),
+                                            MovedMeans(config, std::move(centring)));
 }
 
 std::string format_centring(const Centring& centring) {

@@ -15,11 +15,13 @@ namespace tiercel {
 Centring find_centring(const ModelConfig& config, WeightSource& weights);
 
 /// `weights` with these means moved.
-std::unique_ptr<WeightSource> centred_weights(std::unique_ptr<WeightSource> weights,
+std::unique_ptr<WeightSource> centred_weights(const ModelConfig& config,
+                                              std::unique_ptr<WeightSource> weights,
                                               Centring centring);
 
 /// `writer`, given the weights with the means back in their place.
-std::unique_ptr<ModelWriter> uncentring_writer(std::unique_ptr<ModelWriter> writer,
+std::unique_ptr<ModelWriter> uncentring_writer(const ModelConfig& config,
+                                               std::unique_ptr<ModelWriter> writer,
                                                Centring centring);
 
 /// The name of a checkpoint's fact, whose value is such as "36:-0.31640625 430:-0.25585938".

@@ -2,30 +2,12 @@
 
 #include <nlohmann/json.hpp>
 
-#include "tiercel/model/families.h"
-#include "tiercel/model/rope.h"
+#include "tiercel/core/json_object.h"
 
 namespace tiercel {
 namespace {
 
 using Json = nlohmann::json;
-
-/// Version 4 ignores `rope_parameters`, and would silently fall back to a theta of 10000.
-void spell_rope(const RopeSettings& rope, Json& output) {
-  Json scaling = {{"rope_type", rope.type}};
-  if (rope.type != "default") scaling["factor"] = rope.factor;
-  if (rope.type == "llama3") {
-    scaling["low_freq_factor"] = rope.low_frequency_factor;
-    scaling["high_freq_factor"] = rope.high_frequency_factor;
-    scaling["original_max_position_embeddings"] = rope.original_positions;
-  }
-  output["rope_theta"] = rope.theta;
-  output["rope_scaling"] = rope.type == "default" ? Json() : scaling;
-  if (output.contains("rope_parameters")) {
-    scaling["rope_theta"] = rope.theta;
-    output["rope_parameters"] = scaling;
-  }
-}
 
 const char* torch_name(DType dtype) {
   if (dtype == DType::f32) return "float32";
@@ -36,15 +18,12 @@ const char* torch_name(DType dtype) {
 
 std::string exported_config(const std::filesystem::path& source, const ModelConfig& config,
                             DType dtype) {
-  const JsonObject settings = JsonObject::read(source / "config.json");
-  Json output = settings.value();
-  output["architectures"] = Json::array({std::string(family_of(config).architecture)});
+  Json output = JsonObject::read(source / "config.json").value();
+  output["architectures"] = Json::array({std::string(config.architecture)});
   output["dtype"] = torch_name(dtype);
   output["torch_dtype"] = torch_name(dtype);
   output["tie_word_embeddings"] = config.tied_embeddings;
-  if (!config.rope_frequencies.empty()) {
-    spell_rope(read_rope(settings, config.max_positions), output);
-  }
+  for (const auto& [key, value] : config.spelled_out) output[key] = Json::parse(value);
   return output.dump(2) + "\n";
 }
 

@@ -2,11 +2,11 @@
 
 #include <cstdint>
 #include <map>
+#include <span>
 #include <string>
-#include <tuple>
 #include <vector>
 
-#include "tiercel/model/weights/weights.h"
+#include "tiercel/model/tensors.h"
 
 namespace tiercel {
 
@@ -27,11 +27,11 @@ struct StoredBlock {
   bool transposed = false;  ///< The values in memory go column by column.
 };
 
-/// Maps the decoder's tensors to those in a family's files.
+/// Maps a model's tensors to those in a family's files.
 class FileLayout {
  public:
-  explicit FileLayout(const ModelConfig& config) : FileLayout(config, tensors_of(config)) {}
-  FileLayout(const ModelConfig& config, std::span<const TensorId> tensors);
+  FileLayout() = default;
+  explicit FileLayout(std::span<const TensorSpec> tensors);
 
   /// In the order given, so that a whole model has the token embedding first.
   const std::vector<StoredTensor>& tensors() const { return tensors_; }
@@ -46,17 +46,10 @@ class FileLayout {
   };
 
   std::vector<StoredTensor> tensors_;
-  std::map<std::tuple<Role, int, bool, Factor>, Place> places_;
+  std::map<TensorId, Place> places_;
 };
 
-/// The name of the PyTorch module that holds a tensor, such as model.layers.0.mlp.up_proj.
-std::string module_name(const ModelConfig& config, TensorId tensor);
-/// Of the roles that the family stores as one tensor with this one.
-Role first_role_of_module(const ModelConfig& config, Role role);
-/// Whether the family stores this matrix as inputs × outputs.
-bool is_stored_transposed(const ModelConfig& config, Role role);
-
-/// The name of a tensor in the files of `config`'s family, with the prefix, or in those of peft.
-std::string stored_name(const ModelConfig& config, TensorId tensor);
+/// The name of a tensor in its family's files, with the prefix, or in those of peft.
+std::string stored_name(const TensorSpec& tensor);
 
 }  // namespace tiercel

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "tiercel/core/interruption.h"
+#include "tiercel/model/lora.h"
 #include "tiercel/model/weights/conversion.h"
 
 namespace tiercel {
@@ -18,18 +19,17 @@ double merge_rounding_error(const ModelConfig& config, WeightSource& base, Weigh
                             DType dtype) {
   double change = 0;
   double error = 0;
-  for (const TensorId tensor : tensors_of(config)) {
-    // The few rows of trained tokens change by far more, and would hide the loss of all the rest.
-    if (tensor.role == Role::token_embedding || tensor.role == Role::head) continue;
+  // The few rows of trained tokens change by far more, and would hide the loss of all the rest.
+  for (const TensorSpec& tensor : adaptable_tensors_of(config, Adaptation::low_rank)) {
     check_interruption();
-    const TensorShape shape = shape_of(config, tensor);
+    const TensorShape shape = tensor.shape;
     std::vector<float> before(shape.cols);
     std::vector<float> after(shape.cols);
     std::vector<float> rounded(shape.cols);
     std::vector<std::byte> stored(shape.cols * size_of(dtype));
     const int64_t stride = std::max<int64_t>(1, shape.rows / kSampledRows);
     for (int64_t row = 0; row < shape.rows; row += stride) {
-      const TensorBlock block{tensor, {row, row + 1}, {0, shape.cols}};
+      const TensorBlock block{tensor.id, {row, row + 1}, {0, shape.cols}};
       base.read(block, before);
       merged.read(block, after);
       if (before == after) continue;

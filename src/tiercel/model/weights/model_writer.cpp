@@ -97,7 +97,7 @@ void reserve(const File& file, int64_t bytes, const fs::path& target, int64_t mo
       target.string(), format_bytes(model_bytes), system_message(fits ? errno : ENOSPC));
 }
 
-std::vector<TensorId> saved_tensors_of(const ModelConfig& config) {
+std::vector<TensorSpec> saved_tensors_of(const ModelConfig& config) {
   return config.lora ? trained_tensors_of(config) : tensors_of(config);
 }
 
@@ -110,9 +110,9 @@ const fs::path& source_of(std::string_view file, const ModelFolderOptions& optio
 class FolderWriter final : public ModelWriter {
  public:
   FolderWriter(const ModelConfig& config, const ModelFolderOptions& options)
-      : layout_(config, saved_tensors_of(config)),
+      : layout_(saved_tensors_of(config)),
         target_(options.target),
-        values_(value_count(config, saved_tensors_of(config))),
+        values_(value_count(saved_tensors_of(config))),
         // peft reads no shards.
         shard_bytes_(config.lora ? std::numeric_limits<int64_t>::max() : options.shard_bytes),
         single_name_(config.lora ? kAdapterFileName : kSingleFileName),
@@ -308,7 +308,8 @@ std::unique_ptr<ModelWriter> create_model_folder(const ModelConfig& config,
     throw UserError("{} is the base model, which the adapter needs. Choose another --out.",
                     options.target.string());
   }
-  return uncentring_writer(std::make_unique<FolderWriter>(config, options), options.centring);
+  return uncentring_writer(config, std::make_unique<FolderWriter>(config, options),
+                           options.centring);
 }
 
 std::set<std::string> names_replaced_by_model(const fs::path& source, const fs::path& adapter,

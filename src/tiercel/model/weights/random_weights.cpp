@@ -2,10 +2,9 @@
 #include <array>
 #include <cmath>
 #include <numbers>
-#include <utility>
 
 #include "tiercel/core/hash.h"
-#include "tiercel/model/families.h"
+#include "tiercel/model/lora.h"
 #include "tiercel/model/weights/weights.h"
 
 namespace tiercel {
@@ -38,29 +37,26 @@ void fill_uniform(uint64_t row_key, Range cols, float bound, std::span<float> va
 
 class RandomWeights final : public WeightSource {
  public:
-  RandomWeights(ModelConfig config, uint64_t seed) : config_(std::move(config)), seed_(seed) {}
+  RandomWeights(const ModelConfig& config, uint64_t seed)
+      : tensors_(all_tensors_of(config)), seed_(seed) {}
 
   void read(const TensorBlock& block, std::span<float> values) override {
     TIERCEL_ASSERT(std::ssize(values) == block.rows.size() * block.cols.size());
-    const TensorId tensor = block.tensor;
-    const bool zero = tensor.bias || tensor.factor == Factor::b;
-    if (zero || is_norm(tensor.role)) {
-      std::fill(values.begin(), values.end(), zero ? 0.0F : 1.0F);
+    const InitialValues& initial = tensors_[block.tensor].initial;
+    if (initial.kind == InitialValues::Kind::constant) {
+      std::ranges::fill(values, initial.size);
       return;
     }
-    const uint64_t key =
-        mix_bits(mix_bits(seed_, static_cast<uint64_t>(tensor.role)), tensor.layer);
-    const float deviation = deviation_of(tensor.role);
+    const uint64_t key = mix_bits(mix_bits(seed_, block.tensor.role.number), block.tensor.layer);
     for (int64_t row = block.rows.begin; row < block.rows.end; ++row) {
       const auto line =
           values.subspan((row - block.rows.begin) * block.cols.size(), block.cols.size());
-      if (tensor.role == Role::token_embedding && row == config_.padding_token) {
-        std::fill(line.begin(), line.end(), 0.0F);
-      } else if (tensor.factor == Factor::a) {
-        const auto inputs = static_cast<float>(shape_of(config_, tensor).cols);
-        fill_uniform(mix_bits(~key, row), block.cols, 1 / std::sqrt(inputs), line);
+      if (row == initial.zero_row) {
+        std::ranges::fill(line, 0.0F);
+      } else if (initial.kind == InitialValues::Kind::uniform) {
+        fill_uniform(mix_bits(~key, row), block.cols, initial.size, line);
       } else {
-        fill_normal(mix_bits(key, row), block.cols, deviation, line);
+        fill_normal(mix_bits(key, row), block.cols, initial.size, line);
       }
     }
   }
@@ -68,13 +64,7 @@ class RandomWeights final : public WeightSource {
   DType dtype() const override { return DType::f32; }
 
  private:
-  float deviation_of(Role role) const {
-    const bool residual = role == Role::attention_output || role == Role::down;
-    if (!residual || !family_of(config_).scales_residual_init) return config_.initializer_range;
-    return config_.initializer_range / std::sqrt(static_cast<float>(2 * config_.layers.size()));
-  }
-
-  ModelConfig config_;
+  TensorIndex tensors_;
   uint64_t seed_;
 };
 

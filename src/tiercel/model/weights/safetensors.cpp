@@ -8,7 +8,7 @@
 #include <set>
 #include <utility>
 
-#include "tiercel/model/json_object.h"
+#include "tiercel/core/json_object.h"
 
 namespace tiercel {
 namespace {

@@ -16,8 +16,8 @@
 #include "tiercel/core/folder.h"
 #include "tiercel/core/hash.h"
 #include "tiercel/core/interruption.h"
+#include "tiercel/core/json_object.h"
 #include "tiercel/core/stopwatch.h"
-#include "tiercel/model/json_object.h"
 
 namespace tiercel {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <utility>
 
-#include "tiercel/model/json_object.h"
+#include "tiercel/core/json_object.h"
 #include "tiercel/model/lora.h"
 #include "tiercel/model/weights/adapter_config.h"
 #include "tiercel/model/weights/safetensors.h"
@@ -28,37 +28,14 @@ SafetensorsEntries read_entries(const fs::path& folder) {
 
 LoraTargets targets_in(const SafetensorsEntries& entries, const ModelConfig& config) {
   LoraTargets targets;
-  for (const TensorId matrix : projections_of(config)) {
+  for (const TensorSpec& matrix : adaptable_tensors_of(config, Adaptation::low_rank)) {
     for (const Factor factor : {Factor::a, Factor::b}) {
-      if (entries.contains(stored_name(config, factor_of(config, matrix, factor)))) {
-        targets.emplace(matrix.layer, matrix.role);
+      if (entries.contains(stored_name(factor_of(matrix, factor, config.lora.rank)))) {
+        targets.emplace(matrix.id.layer, matrix.id.role);
       }
     }
   }
   return targets;
-}
-
-/// Leaves a tied head without a list of its own.
-void fit_trained_tokens(ModelConfig& config, const std::string& file) {
-  TrainedTokens& tokens = config.lora.tokens;
-  if (config.tied_embeddings && !tokens.head.empty()) {
-    if (tokens.head != tokens.embedding) {
-      throw UserError(
-          "{}: `trainable_token_indices` gives the head other tokens than the embedding, which "
-          "this model ties to it. Train the adapter in peft with one list for both.",
-          file);
-    }
-    tokens.head.clear();
-  }
-  for (const Role role : {Role::token_embedding, Role::head}) {
-    for (const int64_t id : trained_tokens_of(config, role)) {
-      if (id < config.vocabulary) continue;
-      throw UserError(
-          "{}: `trainable_token_indices` has the id {}, but the base model has {} tokens. Check "
-          "the base model. If it was resized, merge the adapter in peft, and give Tiercel that.",
-          file, id, config.vocabulary);
-    }
-  }
 }
 
 FileMatrix take(SafetensorsEntries& entries, const StoredTensor& tensor, const std::string& file) {
@@ -84,13 +61,13 @@ FileMatrix take(SafetensorsEntries& entries, const StoredTensor& tensor, const s
 }  // namespace
 
 StoredAdapter::StoredAdapter(const fs::path& folder, ModelConfig model)
-    : config_(std::move(model)), layout_(config_, {}) {
+    : config_(std::move(model)) {
   config_.frozen = true;
   config_.lora = read_adapter_config(folder).lora;
-  fit_trained_tokens(config_, folder / kAdapterConfigName);
+  config_.lora.tokens = read_trained_tokens(folder, config_);
   SafetensorsEntries entries = read_entries(folder);
   config_.lora.targets = targets_in(entries, config_);
-  layout_ = FileLayout(config_, trained_tensors_of(config_));
+  layout_ = FileLayout(trained_tensors_of(config_));
 
   const std::string file = folder / kAdapterFileName;
   for (const StoredTensor& tensor : layout_.tensors()) {

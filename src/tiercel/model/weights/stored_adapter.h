@@ -1,6 +1,7 @@
 #pragma once
 
 #include "tiercel/model/weights/block_stream.h"
+#include "tiercel/model/weights/weights.h"
 
 namespace tiercel {
 

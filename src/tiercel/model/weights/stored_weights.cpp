@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "tiercel/model/families.h"
+#include "tiercel/core/json_object.h"
 #include "tiercel/model/weights/adapted_weights.h"
 #include "tiercel/model/weights/safetensors.h"
 #include "tiercel/model/weights/weights.h"
@@ -76,11 +76,12 @@ class Inventory {
 
 class StoredWeights final : public WeightSource {
  public:
-  StoredWeights(const std::filesystem::path& folder, const ModelConfig& config) : layout_(config) {
-    Inventory inventory(folder, family_of(config).prefix);
+  StoredWeights(const std::filesystem::path& folder, const ModelConfig& config)
+      : layout_(tensors_of(config)) {
+    Inventory inventory(folder, config.prefix);
     // A tied matrix may be stored under either of its names, or under both.
     const StoredTensor& embedding = layout_.tensors().front();
-    const StoredTensor head{stored_name(config, {Role::head}), embedding.shape};
+    const StoredTensor head{fmt::format("{}.weight", config.head.module), embedding.shape};
     const bool head_only = config.tied_embeddings && !inventory.has(embedding.name);
     for (const StoredTensor& tensor : layout_.tensors()) {
       const bool from_head = &tensor == &embedding && head_only && inventory.has(head.name);

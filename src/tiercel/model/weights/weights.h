@@ -17,13 +17,6 @@ namespace tiercel {
 
 class StagingFolder;
 
-/// A rectangle of a tensor, in the orientation of `shape_of`. Its values are row-major.
-struct TensorBlock {
-  TensorId tensor;
-  Range rows;
-  Range cols;
-};
-
 /// The most resident memory that a source or a writer uses, whatever the size of a block.
 inline constexpr int64_t kWeightStreamBytes = 2 * kMiB;
 

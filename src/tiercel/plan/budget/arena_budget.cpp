@@ -114,10 +114,4 @@ void reserve_storage(const Hardware& hardware, const ArenaBudget& budget,
   });
 }
 
-Workload workload_of(const ModelConfig& model, DType precision, int64_t row_length) {
-  const int64_t qkv_width = (model.heads + 2 * model.kv_heads) * model.head_dim;
-  return {precision, row_length, model.head_dim, std::max({model.hidden, 2 * model.mlp, qkv_width}),
-          model.heads / model.kv_heads};
-}
-
 }  // namespace tiercel

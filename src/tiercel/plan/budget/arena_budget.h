@@ -51,7 +51,4 @@ ArenaBudget budget_arenas(const Resources& resources, const Hardware& hardware,
 void reserve_storage(const Hardware& hardware, const ArenaBudget& budget,
                      const RunSchedules& schedules);
 
-/// What the back ends have to reserve for a job.
-Workload workload_of(const ModelConfig& model, DType precision, int64_t row_length);
-
 }  // namespace tiercel

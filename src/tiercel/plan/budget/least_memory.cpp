@@ -10,6 +10,7 @@
 #include "tiercel/core/ram_disk.h"
 #include "tiercel/core/units.h"
 #include "tiercel/data/batches.h"
+#include "tiercel/model/families/model_config.h"
 #include "tiercel/plan/budget/arena_budget.h"
 
 namespace tiercel {

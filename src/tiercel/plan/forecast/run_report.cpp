@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "tiercel/comm/agreement.h"
+#include "tiercel/model/bounds.h"
 #include "tiercel/model/lora.h"
 #include "tiercel/plan/budget/arena_budget.h"
 #include "tiercel/schedule/names.h"
@@ -122,13 +123,8 @@ RunPlan report_ranks(Communicator& job, const Settings& settings, const Budgeted
 }
 
 Workload attention_workload(const Settings& settings) {
-  Workload workload = workload_of(settings.model, settings.precision, settings.batches.row_length);
-  const int parts = Grid{settings.grid}.size(Axis::x);
-  for (int part = 1; part < parts; ++part) {
-    const int64_t first_head = even_part(settings.model.heads, parts, part).begin;
-    workload.splits_groups |= first_head % workload.group_size != 0;
-  }
-  return workload;
+  return workload_of(settings.model, settings.precision, settings.batches.row_length,
+                     Grid{settings.grid}.size(Axis::x));
 }
 
 std::string training_attention(const Hardware& hardware, const Settings& settings) {

@@ -15,6 +15,14 @@ int64_t times(double factor, int64_t count) {
   return static_cast<int64_t>(std::min(factor * static_cast<double>(count), 0x1p62));
 }
 
+double values_in_layers(const ModelConfig& model) {
+  int64_t values = 0;
+  for (int layer = 0; layer < std::ssize(model.layers); ++layer) {
+    values += value_count(tensors_of_layer(model, layer));
+  }
+  return static_cast<double>(values);
+}
+
 /// The memory of one tier in a miniature. The work at hand takes as much as in the whole job, so
 /// only what lies beyond that shrinks.
 struct Shrinker {
@@ -44,8 +52,8 @@ int64_t miniature_layers(int64_t layers, int64_t step_operations) {
 
 Found estimate(const JobShape& shape, const Pins& pins, const Arenas& arenas,
                const Machine& machine, const EstimateOptions& options, Communicator& ranks) {
-  JobShape small = shape.with_layers(std::min(options.layers, shape.layers()));
-  const double ratio = static_cast<double>(small.layers()) / static_cast<double>(shape.layers());
+  JobShape small = shape.with_fewer_layers(options.layers);
+  const double ratio = values_in_layers(small.model) / values_in_layers(shape.model);
   const int64_t vocabulary = shape.model.vocabulary;
   small.model.vocabulary = std::min(
       vocabulary, std::max(times(ratio, vocabulary), kFewestIdsPerRank * shape.grid.size(Axis::x)));

@@ -14,8 +14,8 @@ struct EstimateOptions {
 /// The layers of a miniature whose step is quick to place, given the operations of the whole.
 int64_t miniature_layers(int64_t layers, int64_t step_operations);
 
-/// Plans a miniature of the job, with fewer layers and as much less vocabulary and memory, and
-/// scales the cost up again. Its setting suits the job too. All of `ranks` call it.
+/// Plans a miniature of the job, with fewer layers of each kind and as much less vocabulary and
+/// memory, and scales the cost up again. Its setting suits the job too. All of `ranks` call it.
 Found estimate(const JobShape& shape, const Pins& pins, const Arenas& arenas,
                const Machine& machine, const EstimateOptions& options, Communicator& ranks);
 

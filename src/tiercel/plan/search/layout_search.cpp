@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "tiercel/model/bounds.h"
 #include "tiercel/plan/search/estimate.h"
 #include "tiercel/plan/search/step_sketch.h"
 

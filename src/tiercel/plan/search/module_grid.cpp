@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "tiercel/machine/probes.h"
-#include "tiercel/model/layers/matmul.h"
+#include "tiercel/model/parts/matmul.h"
 #include "tiercel/plan/search/step_sketch.h"
 
 namespace tiercel {

@@ -128,9 +128,8 @@ bool Planner::has_room(RunPrograms programs, int64_t times, const Arenas& arenas
 }
 
 bool Planner::is_roomy(int64_t micro_batch_rows, const Arenas& arenas) const {
-  // Operations are as large in two layers as in all.
-  const JobShape shape = JobShape::of(job_);
-  PaperJob paper(shape.with_layers(std::min<int64_t>(2, shape.layers())));
+  // Operations are as large in a layer of each kind as in all.
+  PaperJob paper(JobShape::of(job_).with_fewer_layers(2));
   const Planner shallow(paper.job(), pins_, paper.ports(), ranks_);
   return has_room(shallow.leanest_programs(usual_batching(micro_batch_rows)), kArenasPerOperation,
                   arenas);

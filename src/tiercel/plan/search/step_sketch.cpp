@@ -1,10 +1,14 @@
 #include "tiercel/plan/search/step_sketch.h"
 
 #include <algorithm>
+#include <array>
+#include <deque>
 #include <limits>
+#include <vector>
 
 #include "tiercel/core/pages.h"
 #include "tiercel/machine/simulator.h"
+#include "tiercel/model/layer_kinds.h"
 #include "tiercel/plan/search/batching_choice.h"
 
 namespace tiercel {
@@ -43,15 +47,27 @@ Sketch sketch(PaperJob& paper, const Recipe& recipe, const Machine& machine) {
   return result;
 }
 
-/// Extends the programs of one layer and of two to a whole step.
+/// One layer of a kind, and two in a row. The difference is what each such layer adds to a step.
+struct LayerSample {
+  LayerSample(const JobShape& shape, const std::vector<int>& layers)
+      : one(shape.with_layers(std::array{layers.front()})),
+        two(shape.with_layers(std::array{layers.front(), layers.front()})),
+        count(static_cast<double>(layers.size())) {}
+
+  PaperJob one;
+  PaperJob two;
+  double count;
+};
+
+/// Extends the programs of one and two layers of each kind to a whole step.
 class StepSketcher {
  public:
   StepSketcher(const JobShape& shape, const Arenas& arenas, const Machine& machine)
-      : shape_(shape),
-        arenas_(arenas),
-        machine_(machine),
-        one_(shape.with_layers(1)),
-        two_(shape.with_layers(2)) {}
+      : shape_(shape), arenas_(arenas), machine_(machine) {
+    for (const std::vector<int>& layers : layers_by_kind(shape.model)) {
+      samples_.emplace_back(shape, layers);
+    }
+  }
 
   struct Result {
     double seconds = 0;
@@ -79,19 +95,31 @@ class StepSketcher {
   }
 
  private:
+  Sketch extended(const Recipe& recipe) {
+    Sketch whole;
+    for (LayerSample& sample : samples_) {
+      const Sketch one = sketch(sample.one, recipe, machine_);
+      const Sketch two = sketch(sample.two, recipe, machine_);
+      // The first kind's single layer also brings the embedding and the head.
+      const bool is_first = &sample == &samples_.front();
+      if (is_first) whole = one;
+      for (const auto part : {&Sketch::seconds, &Sketch::held_bytes, &Sketch::optimizer_bytes}) {
+        whole.*part += (sample.count - (is_first ? 1 : 0)) * (two.*part - one.*part);
+      }
+    }
+    return whole;
+  }
+
   Result sketched(const Recipe& recipe) {
-    const Sketch first = sketch(one_, recipe, machine_);
-    const Sketch second = sketch(two_, recipe, machine_);
-    const auto whole = [&](double Sketch::*part) {
-      return first.*part + static_cast<double>(shape_.layers() - 1) * (second.*part - first.*part);
-    };
-    const auto later_groups = static_cast<double>(one_.job().layout(recipe.batching()).groups - 1);
+    const Sketch whole = extended(recipe);
+    const auto later_groups =
+        static_cast<double>(samples_.front().one.job().layout(recipe.batching()).groups - 1);
     const auto bytes_moved = [&](int64_t room_bytes) {
-      const double held = whole(&Sketch::held_bytes);
+      const double held = whole.held_bytes;
       const auto room = static_cast<double>(room_bytes);
       if (held <= room) return 0.0;
       const double excess = held - kRetainedShare * room;
-      return 2 * (excess + later_groups * std::max(0.0, excess - whole(&Sketch::optimizer_bytes)));
+      return 2 * (excess + later_groups * std::max(0.0, excess - whole.optimizer_bytes));
     };
     const double spilling = std::max(
         shape_.has_device ? bytes_moved(arenas_.device_bytes) / machine_.copied_bytes_per_second
@@ -99,7 +127,7 @@ class StepSketcher {
         bytes_moved(arenas_.device_bytes + arenas_.host_bytes) /
             machine_.storage.rates.mixed_bytes_per_second);
     // Half of the bytes move in the forward pass, which has a third of the arithmetic or less.
-    const double seconds = whole(&Sketch::seconds);
+    const double seconds = whole.seconds;
     const double forward = seconds / (recipe.recomputed_layers > 0 ? 4 : 3);
     return {std::max(forward, spilling / 2) + std::max(seconds - forward, spilling / 2) +
                 kExposedShare * spilling,
@@ -109,8 +137,7 @@ class StepSketcher {
   const JobShape& shape_;
   const Arenas& arenas_;
   const Machine& machine_;
-  PaperJob one_;
-  PaperJob two_;
+  std::deque<LayerSample> samples_;
 };
 
 }  // namespace

@@ -10,9 +10,9 @@ namespace tiercel {
 double seconds_in_endless_memory(const std::shared_ptr<const Program>& step,
                                  const Machine& machine);
 
-/// About what a step takes on `shape`'s grid. It simulates the real programs of one layer and of
-/// two without placing them, and extends their time and memory to all layers. Of the pins, it
-/// heeds the micro-batch and the group.
+/// About what a step takes on `shape`'s grid. It simulates the real programs of one and two layers
+/// of each kind without placing them, and extends their time and memory to all layers. Of the pins,
+/// it heeds the micro-batch and the group.
 double sketch_seconds(const JobShape& shape, const Arenas& arenas, const Machine& machine,
                       const Pins& pins = {});
 

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string_view>
+#include <utility>
+
+#include "tiercel/backend/operations.h"
+#include "tiercel/model/role.h"
+
+namespace tiercel {
+
+class Body;
+class BlockSettings;
+class TensorDeclarer;
+struct Assembly;
+struct Workload;
+
+// A `module` is the name of a PyTorch module within its layer, such as "mlp.up_proj".
+
+struct NormConfig {
+  std::string_view module;
+  NormKind kind = NormKind::rms;  ///< A layer norm has a bias.
+  float epsilon = 0;
+};
+
+/// A matrix that multiplies activations. Those that share a module are stored as one tensor, with
+/// their outputs in the order in which they are declared.
+struct Projection {
+  std::string_view module;
+  bool bias = false;
+  bool transposed = false;  ///< Stored as inputs × outputs.
+  float init_divisor = 1;   ///< Of the deviation of its random values.
+};
+
+/// Of the norms that a block may have around a body.
+struct NormRoles {
+  Role before;
+  Role after;
+};
+
+/// What a block computes between its norms, such as attention. All that the rest of Tiercel knows
+/// of a body comes through this interface.
+class BodyConfig {
+ public:
+  virtual ~BodyConfig() = default;
+
+  virtual std::string_view kind() const = 0;
+  virtual NormRoles norm_roles() const = 0;
+  virtual void declare(TensorDeclarer& tensors) const = 0;
+  /// Lists all that changes its arithmetic and does not show in the shapes of its tensors.
+  virtual void list(BlockSettings& settings) const = 0;
+  /// The most ranks on X that it can be split over.
+  virtual int64_t most_parts() const = 0;
+  /// Raises the workload's bounds to its own, when it is split over `parts` ranks on X.
+  virtual void widen(Workload& workload, int parts) const = 0;
+  /// One rank's part of it.
+  virtual std::unique_ptr<Body> build(Assembly& assembly, int layer) const = 0;
+};
+
+/// x + scale · norm_after(body(norm_before(x)))
+struct BlockConfig {
+  std::optional<NormConfig> norm_before;
+  std::optional<NormConfig> norm_after;
+  float scale = 1;
+  std::shared_ptr<const BodyConfig> body;
+
+  /// These norms and this scale, around a copy of `own_body`.
+  template <typename Config>
+  BlockConfig around(Config own_body) const {
+    return {norm_before, norm_after, scale, std::make_shared<Config>(std::move(own_body))};
+  }
+};
+
+}  // namespace tiercel

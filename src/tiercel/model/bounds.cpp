@@ -1,0 +1,24 @@
+#include "tiercel/model/bounds.h"
+
+#include <algorithm>
+
+namespace tiercel {
+
+int64_t most_parts(const ModelConfig& model, Axis axis) {
+  if (axis == Axis::y) return model.hidden;
+  int64_t parts = std::min(model.vocabulary, model.max_positions);
+  for (const LayerConfig& layer : model.layers) {
+    for (const BlockConfig& block : layer.blocks) parts = std::min(parts, block.body->most_parts());
+  }
+  return parts;
+}
+
+Workload workload_of(const ModelConfig& model, DType precision, int64_t row_length, int parts) {
+  Workload workload{.dtype = precision, .row_length = row_length, .widest_row = model.hidden};
+  for (const LayerConfig& layer : model.layers) {
+    for (const BlockConfig& block : layer.blocks) block.body->widen(workload, parts);
+  }
+  return workload;
+}
+
+}  // namespace tiercel

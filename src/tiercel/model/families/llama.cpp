@@ -1,0 +1,12 @@
+#include "tiercel/model/families/families.h"
+#include "tiercel/model/families/llama_parts.h"
+
+namespace tiercel {
+
+ModelConfig configure_llama(const JsonObject& settings) {
+  LlamaParts llama = read_llama_parts(settings, {});
+  read_llama_biases(settings, llama);
+  return llama.finish();
+}
+
+}  // namespace tiercel

@@ -1,0 +1,125 @@
+#include "tiercel/model/parts/key_value_cache.h"
+
+#include <algorithm>
+
+namespace tiercel {
+namespace {
+
+/// Like the optimizer's state, a ring is read and changed by each run of its program.
+constexpr ChunkKind kRingKind = ChunkKind::optimizer;
+constexpr int64_t kScoreAlignment = 8;
+
+/// Copies the keys and values of the tokens from `first_position` on to their rows of the ring.
+void remember(Backend& backend, Tensor k, Tensor v, int64_t first_position, Tensor ring) {
+  for (int64_t token = std::max<int64_t>(0, k.rows - ring.rows); token < k.rows;) {
+    const int64_t row = (first_position + token) % ring.rows;
+    const Range run{0, std::min(k.rows - token, ring.rows - row)};
+    const Tensor rows = ring.slice_rows(run.shifted(row));
+    backend.copy(k.slice_rows(run.shifted(token)), rows.slice_cols({0, k.cols}));
+    backend.copy(v.slice_rows(run.shifted(token)), rows.slice_cols({k.cols, rows.cols}));
+    token += run.size();
+  }
+}
+
+/// What one token's attention works in. Each has a row, or a value, for each head.
+struct AttentionScratch {
+  Tensor scores;
+  Tensor weights;
+  Tensor maxima;
+  Tensor state;
+  Tensor zeros;
+};
+
+/// The loss's gradient is the softmax less the target's one-hot, and this target is in no column.
+void softmax(Backend& backend, const AttentionScratch& scratch) {
+  const LossTile tile{scratch.weights, scratch.maxima, scratch.zeros, 1};
+  backend.loss_tile(tile, scratch.scores, scratch.state, true);
+  backend.loss_tile_backward(tile, scratch.state, 1);
+}
+
+/// `q` and `out` have a row for each head. The order of the rows of `seen` does not matter.
+void attend(Backend& backend, Tensor q, Tensor seen, float scale, const AttentionScratch& scratch,
+            Tensor out) {
+  const int64_t key_heads = seen.cols / 2 / q.cols;
+  const auto group = [&](Tensor tensor, int64_t key_head) {
+    return tensor.slice_rows(even_part(q.rows, key_heads, key_head));
+  };
+  const auto head = [&](int64_t index) {
+    return seen.slice_cols(Range{index, index + 1}.scaled(q.cols));
+  };
+  for (int64_t i = 0; i < key_heads; ++i) {
+    backend.matmul({.a = group(q, i),
+                    .b = head(i),
+                    .c = group(scratch.scores, i),
+                    .transpose_b = true,
+                    .scale = scale});
+  }
+  softmax(backend, scratch);
+  for (int64_t i = 0; i < key_heads; ++i) {
+    backend.matmul({.a = group(scratch.weights, i), .b = head(key_heads + i), .c = group(out, i)});
+  }
+}
+
+}  // namespace
+
+KeyValueCache::KeyValueCache(const CacheLayout& layout, DType dtype, int64_t capacity,
+                             const std::vector<int64_t>& lengths, ChunkId first_chunk)
+    : lengths_(lengths) {
+  for (const CachedKeys& keys : layout) {
+    const int64_t width = 2 * keys.width;
+    const int64_t rows = keys.window > 0 ? std::min(keys.window, capacity) : capacity;
+    for (Value& ring : rings_.emplace_back(lengths.size())) {
+      ring = {first_chunk++, dtype, 0, rows, width, width};
+      chunks_.push_back({kRingKind, ring.bytes()});
+    }
+  }
+}
+
+void KeyValueCache::start(const Pass& pass, const MicroBatch& batch, size_t slot,
+                          const Qkv& tokens) const {
+  for (int64_t row = 0; row < batch.tokens() / pass.row_length; ++row) {
+    const Range own = Range{row, row + 1}.scaled(pass.row_length);
+    const int64_t sequence = batch.first_row + row;
+    pass.program.compute(
+        {"cache keys and values"},
+        [&length = lengths_[sequence]](Backend& backend, Tensor k, Tensor v, Tensor ring) {
+          remember(backend, k.slice_rows({0, length}), v.slice_rows({0, length}), 0, ring);
+        },
+        in(tokens.k.slice_rows(own)), in(tokens.v.slice_rows(own)), out(rings_[slot][sequence]));
+  }
+}
+
+Value KeyValueCache::extend(const Pass& pass, size_t slot, const Qkv& tokens, int64_t head_dim,
+                            float scale) const {
+  Program& program = pass.program;
+  const int64_t heads = tokens.q.cols / head_dim;
+  const int64_t most_keys = round_up(rings_[slot].front().rows, kScoreAlignment);
+  const Value mixed = program.temporary(pass.dtype, tokens.q.rows, tokens.q.cols);
+  const Value scores = program.temporary(DType::f32, heads, most_keys);
+  const Value weights = program.temporary(pass.dtype, heads, most_keys);
+  const Value maxima = program.temporary(DType::f32, 1, heads);
+  const Value state = program.temporary(DType::f32, heads, kLossColumns);
+  const Value zeros = program.temporary(DType::i32, 1, heads);
+  program.zero(zeros);
+  for (int64_t sequence = 0; sequence < tokens.q.rows; ++sequence) {
+    const Range row{sequence, sequence + 1};
+    program.compute(
+        {"cached attention", 4.0 * static_cast<double>(most_keys * tokens.q.cols)},
+        [&length = lengths_[sequence], scale](
+            Backend& backend, Tensor q, Tensor k, Tensor v, Tensor zeros, Tensor ring,
+            Tensor scores, Tensor weights, Tensor maxima, Tensor state, Tensor out) {
+          if (length == 0) return backend.zero(out);
+          remember(backend, k, v, length - 1, ring);
+          const Range seen{0, std::min(length, ring.rows)};
+          attend(backend, q, ring.slice_rows(seen), scale,
+                 {scores.slice_cols(seen), weights.slice_cols(seen), maxima, state, zeros}, out);
+        },
+        in(tokens.q.slice_rows(row).reshaped(heads, head_dim)), in(tokens.k.slice_rows(row)),
+        in(tokens.v.slice_rows(row)), in(zeros), inout(rings_[slot][sequence]), out(scores),
+        out(weights), out(maxima), out(state),
+        out(mixed.slice_rows(row).reshaped(heads, head_dim)));
+  }
+  return mixed;
+}
+
+}  // namespace tiercel

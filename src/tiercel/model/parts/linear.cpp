@@ -1,0 +1,98 @@
+#include "tiercel/model/parts/linear.h"
+
+#include <utility>
+
+#include "tiercel/model/parts/elementwise.h"
+#include "tiercel/model/parts/matmul.h"
+
+namespace tiercel {
+
+Linear Linear::from_hidden(ParameterTable& table, std::vector<TensorRows> parts) {
+  return {table, {std::move(parts), Axis::x, table.hidden(), Axis::y}};
+}
+
+Linear Linear::to_hidden(ParameterTable& table, TensorId matrix, Range inputs) {
+  return {table, {{{matrix, table.hidden()}}, Axis::y, inputs, Axis::x}};
+}
+
+Linear::Linear(ParameterTable& table, const MatrixLayout& layout)
+    : input_axis_(layout.col_axis), output_axis_(layout.row_axis) {
+  std::vector<TensorRows> biases;
+  for (TensorRows part : layout.parts) {
+    part.tensor.bias = true;
+    if (table.tensors().contains(part.tensor)) biases.push_back(part);
+  }
+  TIERCEL_ASSERT(biases.empty() || biases.size() == layout.parts.size());
+  if (!biases.empty()) bias_ = table.add_vector(biases, {input_axis_});
+  tiles_ = table.add_matrix(layout);
+  adapter_ = Adapter(table, layout);
+}
+
+Value Linear::forward(const Pass& pass, Value x, Value residual) const {
+  Program& program = pass.program;
+  const int64_t outputs = tiles_.back().rows.end;
+  if (residual && program.grid().size(input_axis_) == 1) {
+    const Value y = program.temporary_like(x, DType::f32, outputs);
+    project(pass, x, y, residual);
+    return y;
+  }
+  Value y = program.temporary_like(x, pass.dtype, outputs);
+  project(pass, x, y, {});
+  program.all_reduce("sum outputs", input_axis_, y);
+  if (!residual) return y;
+  y = program.converted(y, DType::f32);
+  add_residual(program, residual, y);
+  return y;
+}
+
+void Linear::project(const Pass& pass, Value x, Value y, Value addend) const {
+  Value bias = bias_ ? pass.parameters.weights(*bias_) : Value{};
+  // The ranks' partial outputs are summed, so just one of them adds the bias.
+  if (pass.program.grid().index(input_axis_) != 0) bias = {};
+  for (const Tile& tile : tiles_) {
+    multiply(pass.program, "linear",
+             {.a = x,
+              .b = pass.parameters.weights(tile.parameter),
+              .c = y.slice_cols(tile.rows),
+              .transpose_b = true,
+              .bias = bias.slice_cols(tile.rows),
+              .addend = addend.slice_cols(tile.rows)});
+  }
+  if (adapter_) adapter_.forward(pass, x, y);
+}
+
+Value Linear::backward(const Pass& pass, const MicroBatch& batch, Value x, Value dy) const {
+  const Value sums = input_gradient(pass, dy, x.cols);
+  const Value dreduced = adapter_ ? adapter_.add_input_gradient(pass, dy, sums) : Value{};
+  const Value dx = pass.program.converted(sums, pass.dtype);
+  // This sum travels while the weight gradients are multiplied.
+  pass.program.all_reduce("sum input gradients", output_axis_, dx);
+  for (const Tile& tile : tiles_) {
+    pass.parameters.add_product(tile.parameter, dy.slice_cols(tile.rows), x);
+    if (batch.last) pass.parameters.finish(tile.parameter);
+  }
+  if (adapter_) adapter_.add_weight_gradients(pass, batch, x, dy, dreduced);
+  if (const Value dbias = bias_ ? pass.parameters.gradient(*bias_) : Value{}) {
+    pass.program.compute(
+        {"bias gradient"},
+        [](Backend& backend, Tensor source, Tensor sums) { backend.add_column_sums(source, sums); },
+        in(dy), inout(dbias));
+    if (batch.last) pass.parameters.finish(*bias_);
+  }
+  return dx;
+}
+
+Value Linear::input_gradient(const Pass& pass, Value dy, int64_t inputs) const {
+  const Value dx =
+      pass.program.temporary_like(dy, tiles_.size() == 1 ? pass.dtype : DType::f32, inputs);
+  for (const Tile& tile : tiles_) {
+    multiply(pass.program, "input gradient",
+             {.a = dy.slice_cols(tile.rows),
+              .b = pass.parameters.weights(tile.parameter),
+              .c = dx,
+              .addend = tile.rows.begin == 0 ? Value{} : dx});
+  }
+  return dx;
+}
+
+}  // namespace tiercel

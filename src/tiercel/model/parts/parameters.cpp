@@ -1,0 +1,127 @@
+#include "tiercel/model/parts/parameters.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "tiercel/core/error.h"
+
+namespace tiercel {
+namespace {
+
+// A tile is a small part of any model, and yet large enough for matmuls at full speed.
+constexpr int64_t kFewestTilesInModel = 32;
+constexpr int64_t kMostTileRows = 4096;
+constexpr int64_t kFewestTileRows = 16;
+constexpr int64_t kTileRowAlignment = 64;
+
+/// The blocks that cover some `rows` of the stack that `parts` form.
+std::vector<TensorBlock> stacked_blocks(const std::vector<TensorRows>& parts, Range rows,
+                                        Range cols) {
+  std::vector<TensorBlock> blocks;
+  int64_t top = 0;
+  for (const TensorRows& part : parts) {
+    const Range inside = rows.intersect({top, top + part.rows.size()});
+    if (!inside.empty()) {
+      blocks.push_back({part.tensor, inside.shifted(part.rows.begin - top), cols});
+    }
+    top += part.rows.size();
+  }
+  return blocks;
+}
+
+int64_t stacked_rows(const std::vector<TensorRows>& parts) {
+  int64_t rows = 0;
+  for (const TensorRows& part : parts) rows += part.rows.size();
+  return rows;
+}
+
+Range tile_rows(int64_t rows, int64_t tiles, int64_t index) {
+  const int64_t unit = rows >= 2 * kTileRowAlignment * tiles ? kTileRowAlignment : 1;
+  return even_part(ceil_div(rows, unit), tiles, index).scaled(unit).intersect({0, rows});
+}
+
+}  // namespace
+
+int64_t tile_values_of(const ModelConfig& config) {
+  if (config.tile_values > 0) return config.tile_values;
+  return std::min(parameter_count(config) / kFewestTilesInModel, kMostTileRows * config.hidden);
+}
+
+int64_t Parameter::rows() const {
+  int64_t total = 0;
+  for (const TensorBlock& block : blocks) total += block.rows.size();
+  return total;
+}
+
+std::vector<TensorBlock> Parameter::blocks_in(Range values) const {
+  std::vector<TensorBlock> pieces;
+  const int64_t width = cols();
+  int64_t start = 0;
+  for (const TensorBlock& block : blocks) {
+    const int64_t size = block.rows.size() * width;
+    Range left = values.shifted(-start).intersect({0, size});
+    while (!left.empty()) {
+      const int64_t row = block.rows.begin + left.begin / width;
+      const int64_t col = left.begin % width;
+      const int64_t taken_cols = std::min(width - col, left.size());
+      const int64_t taken_rows = taken_cols == width ? left.size() / width : 1;
+      pieces.push_back({block.tensor, Range{row, row + taken_rows},
+                        Range{col, col + taken_cols}.shifted(block.cols.begin)});
+      left.begin += taken_rows * taken_cols;
+    }
+    start += size;
+  }
+  return pieces;
+}
+
+ParameterTable::ParameterTable(const ModelConfig& config, const Grid& grid)
+    : config_(config),
+      tensors_(tensors_of(config)),
+      grid_(grid),
+      tile_values_(tile_values_of(config)) {}
+
+TensorRows ParameterTable::share_of(TensorId tensor, Axis axis) const {
+  return {tensor, grid_.share(axis, tensors_[tensor].shape.rows)};
+}
+
+int64_t ParameterTable::tile_count(const MatrixLayout& layout) const {
+  // From the whole tensors' sizes, so that ranks with uneven shares agree on it.
+  int64_t rows = 0;
+  for (const TensorRows& part : layout.parts) rows += tensors_[part.tensor].shape.rows;
+  const int64_t cols =
+      ceil_div(tensors_[layout.parts.front().tensor].shape.cols, grid_.size(layout.col_axis));
+  return ceil_div(ceil_div(rows, grid_.size(layout.row_axis)),
+                  std::clamp(tile_values_ / cols, kFewestTileRows, kMostTileRows));
+}
+
+std::vector<Tile> ParameterTable::add_matrix(const MatrixLayout& layout) {
+  const int64_t count = tile_count(layout);
+  std::vector<Tile> tiles;
+  for (int64_t index = 0; index < count; ++index) {
+    const Range rows = tile_rows(stacked_rows(layout.parts), count, index);
+    tiles.push_back({add({.blocks = stacked_blocks(layout.parts, rows, layout.cols)}), rows});
+  }
+  return tiles;
+}
+
+ParameterId ParameterTable::add_vector(const std::vector<TensorRows>& parts,
+                                       std::vector<Axis> replicated_on,
+                                       std::optional<Axis> partial_on) {
+  return add({.blocks = stacked_blocks(parts, {0, stacked_rows(parts)}, {0, 1}),
+              .is_vector = true,
+              .replicated_on = std::move(replicated_on),
+              .partial_on = partial_on});
+}
+
+ParameterId ParameterTable::add_factor(std::vector<TensorBlock> blocks, Axis shared_on) {
+  return add({.blocks = std::move(blocks), .replicated_on = {shared_on}, .partial_on = shared_on});
+}
+
+ParameterId ParameterTable::add(Parameter parameter) {
+  TIERCEL_ASSERT(!parameter.blocks.empty() && parameter.size() > 0);
+  parameter.frozen = config_.frozen && parameter.blocks.front().tensor.factor == Factor::none;
+  parameters_.push_back(std::move(parameter));
+  return static_cast<ParameterId>(parameters_.size() - 1);
+}
+
+}  // namespace tiercel

@@ -1,0 +1,94 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "tiercel/comm/grid.h"
+#include "tiercel/model/tensors.h"
+
+namespace tiercel {
+
+using ParameterId = int32_t;
+
+/// The unit in which a rank's weights are stored, gathered and updated: a tile of a matrix's
+/// rows, or a whole vector. Every rank has the same list of them, though not the same sizes.
+struct Parameter {
+  std::vector<TensorBlock> blocks;  ///< Stacked one under the other, all of one width.
+  bool is_vector = false;           ///< Vectors stay in fp32 and do not decay.
+  bool frozen = false;              ///< It has neither a gradient nor optimizer state.
+  /// The axes among X and Y whose ranks hold this same block.
+  std::vector<Axis> replicated_on;
+  /// A replicated axis whose ranks each compute just a part of the gradient.
+  std::optional<Axis> partial_on;
+
+  int64_t rows() const;
+  int64_t cols() const { return blocks.front().cols.size(); }
+  int64_t size() const { return rows() * cols(); }
+  /// As blocks see it, where a vector is one row.
+  TensorShape view_shape() const {
+    return is_vector ? TensorShape{1, size()} : TensorShape{rows(), cols()};
+  }
+
+  /// The rectangles of the model's tensors that make up a run of its row-major values, in order.
+  std::vector<TensorBlock> blocks_in(Range values) const;
+};
+
+/// Some rows of one of the model's tensors.
+struct TensorRows {
+  TensorId tensor;
+  Range rows;
+};
+
+/// A rank's block of one or more stacked matrices.
+struct MatrixLayout {
+  std::vector<TensorRows> parts;
+  Axis row_axis = Axis::x;
+  Range cols;
+  Axis col_axis = Axis::y;
+};
+
+struct Tile {
+  ParameterId parameter = 0;
+  Range rows;  ///< Within the rank's stacked block.
+};
+
+/// The most values in a tile: what the configuration says, or else what suits the model.
+int64_t tile_values_of(const ModelConfig& config);
+
+/// Collects the parameters of a rank as its blocks are built.
+class ParameterTable {
+ public:
+  /// `config` must outlive it.
+  ParameterTable(const ModelConfig& config, const Grid& grid);
+
+  const ModelConfig& config() const { return config_; }
+  const Grid& grid() const { return grid_; }
+  const TensorIndex& tensors() const { return tensors_; }
+  const std::vector<Parameter>& all() const { return parameters_; }
+
+  /// The rank's even share of a tensor's rows.
+  TensorRows share_of(TensorId tensor, Axis axis) const;
+
+  /// The rank's share of the hidden axis.
+  Range hidden() const { return grid_.share(Axis::y, config_.hidden); }
+
+  /// Cuts a block into tiles, in a way that depends on the model and the grid alone.
+  std::vector<Tile> add_matrix(const MatrixLayout& layout);
+  ParameterId add_vector(const std::vector<TensorRows>& parts, std::vector<Axis> replicated_on,
+                         std::optional<Axis> partial_on = std::nullopt);
+  /// An adapter's matrix, whole. The ranks along `shared_on` each find a part of its gradient.
+  ParameterId add_factor(std::vector<TensorBlock> blocks, Axis shared_on);
+
+ private:
+  int64_t tile_count(const MatrixLayout& layout) const;
+  ParameterId add(Parameter parameter);
+
+  const ModelConfig& config_;
+  TensorIndex tensors_;
+  Grid grid_;
+  int64_t tile_values_;
+  std::vector<Parameter> parameters_;
+};
+
+}  // namespace tiercel

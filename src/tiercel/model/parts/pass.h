@@ -1,0 +1,70 @@
+#pragma once
+
+#include <vector>
+
+#include "tiercel/model/parts/parameters.h"
+#include "tiercel/program/program.h"
+
+namespace tiercel {
+
+class KeyValueCache;
+
+/// How blocks reach weights and gradients, without knowing who owns them or when they are
+/// updated. A matrix tile is rows × cols, and a vector is one row. A frozen parameter's gradient is
+/// absent, and the calls that would change it do nothing.
+class ParameterAccess {
+ public:
+  virtual ~ParameterAccess() = default;
+
+  virtual Value weights(ParameterId parameter) = 0;
+  /// The f32 gradient so far, to be added to.
+  virtual Value gradient(ParameterId parameter) = 0;
+  /// Adds dyᵀ · x to the gradient, once for each micro-batch.
+  virtual void add_product(ParameterId parameter, Value dy, Value x) = 0;
+  /// Says that no more is added to the gradient until much later in the step.
+  virtual void pause(ParameterId parameter) = 0;
+  /// Says that the gradient is complete.
+  virtual void finish(ParameterId parameter) = 0;
+};
+
+/// How the tokens of a micro-batch form rows, in the run that is under way. As in Attention.
+struct RowCuts {
+  int64_t length = 0;
+  std::vector<int64_t> ends;
+};
+
+/// Some rows of the batch, without their padding. The values are i32 rows.
+struct MicroBatch {
+  Value ids;  ///< With an entry for each token, like the next.
+  Value positions;
+  Value predicting;               ///< The tokens that have a target, by their place in `ids`.
+  Value targets;                  ///< Of those.
+  const RowCuts* cuts = nullptr;  ///< Null if the rows are computed in full.
+  bool last = false;              ///< Its backward pass completes the gradients.
+  int64_t first_row = 0;          ///< In the whole batch.
+
+  /// At most.
+  int64_t tokens() const { return ids.cols; }
+};
+
+/// A temporary with a row for each used entry of the row `entries`.
+inline Value row_for_each(Program& program, Value entries, DType dtype, int64_t cols) {
+  return program.temporary_like({.rows = entries.cols, .used_rows = entries.used_cols}, dtype,
+                                cols);
+}
+
+/// What all blocks share while they write one step into a program.
+struct Pass {
+  Program& program;
+  ParameterAccess& parameters;
+  DType dtype = DType::bf16;  ///< Of matmul operands. The residual stream is always f32.
+  int64_t row_length = 0;
+  const bool* whole_rows = nullptr;  ///< As in Attention, and read when the step runs.
+  std::vector<Value> rotations;      ///< What RotaryTables wrote.
+  /// In generation: attention starts it with each row, or extends it by rows of one token.
+  const KeyValueCache* cache = nullptr;
+  bool extends_cache = false;
+  double document_share = 1;  ///< As in RowFill.
+};
+
+}  // namespace tiercel

@@ -1,0 +1,61 @@
+#include "tiercel/model/parts/rotary.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace tiercel {
+namespace {
+
+Value rotation_table(Program& program, const std::vector<float>& frequencies, int64_t rows,
+                     const std::function<int64_t(int64_t row)>& position_of) {
+  const Value table =
+      program.temporary(DType::f32, rows, 2 * static_cast<int64_t>(frequencies.size()));
+  program.compute_on(
+      Queue::host, {"rotation table"},
+      [frequencies, position_of](Backend& /*backend*/, Tensor table) {
+        for (int64_t index = 0; index < table.rows; ++index) {
+          const auto position = static_cast<float>(position_of(index));
+          auto* row = table.row<float>(index);
+          for (size_t pair = 0; pair < frequencies.size(); ++pair) {
+            // Rounded to fp32 as in `transformers`: models were trained on those angles.
+            const float angle = position * frequencies[pair];
+            row[pair] = std::cos(angle);
+            row[pair + frequencies.size()] = std::sin(angle);
+          }
+        }
+      },
+      out(table));
+  return table;
+}
+
+}  // namespace
+
+std::optional<size_t> RotaryTables::add(const std::vector<float>& frequencies) {
+  if (frequencies.empty()) return {};
+  const size_t index = std::ranges::find(frequencies_, frequencies) - frequencies_.begin();
+  if (index == frequencies_.size()) frequencies_.push_back(frequencies);
+  return index;
+}
+
+std::vector<Value> RotaryTables::write(
+    Program& program, int64_t rows, const std::function<int64_t(int64_t row)>& position_of) const {
+  std::vector<Value> tables;
+  tables.reserve(frequencies_.size());
+  for (const std::vector<float>& frequencies : frequencies_) {
+    tables.push_back(rotation_table(program, frequencies, rows, position_of));
+  }
+  return tables;
+}
+
+void rotate(const Pass& pass, const MicroBatch& batch, std::optional<size_t> table, Value x,
+            bool inverse) {
+  if (!table) return;
+  pass.program.compute(
+      {"rotate"},
+      [inverse](Backend& backend, Tensor x, Tensor table, Tensor positions) {
+        backend.rotate({x, table, positions, inverse});
+      },
+      inout(x), in(pass.rotations.at(*table)), in(batch.positions));
+}
+
+}  // namespace tiercel

@@ -1,0 +1,51 @@
+#include "tiercel/model/tensor_declarer.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace tiercel {
+
+TensorDeclarer::TensorDeclarer(const ModelConfig& model, int layer, std::string prefix,
+                               std::vector<TensorSpec>& tensors)
+    : model_(model),
+      layer_(layer),
+      prefix_(std::move(prefix)),
+      tensors_(tensors),
+      first_(tensors.size()) {}
+
+void TensorDeclarer::projection(Role role, const Projection& projection, TensorShape shape) {
+  add({.id = {role},
+       .shape = shape,
+       .initial = {InitialValues::Kind::normal, model_.initializer_range / projection.init_divisor},
+       .adaptation = Adaptation::low_rank,
+       .module = std::string(projection.module),
+       .transposed = projection.transposed});
+  if (projection.bias) bias(role, projection.module, shape.rows);
+}
+
+void TensorDeclarer::norm(Role role, const NormConfig& norm, int64_t width) {
+  add({.id = {role},
+       .shape = {width, 1},
+       .is_vector = true,
+       .initial = {.size = 1},
+       .module = std::string(norm.module)});
+  if (norm.kind == NormKind::layer) bias(role, norm.module, width);
+}
+
+void TensorDeclarer::bias(Role role, std::string_view module, int64_t width) {
+  add({.id = {.role = role, .bias = true},
+       .shape = {width, 1},
+       .is_vector = true,
+       .module = std::string(module)});
+}
+
+void TensorDeclarer::add(TensorSpec tensor) {
+  tensor.id.layer = layer_;
+  tensor.module.insert(0, prefix_);
+  const std::span earlier = std::span(tensors_).subspan(first_);
+  const auto first = std::ranges::find(earlier, tensor.module, &TensorSpec::module);
+  tensor.first_of_module = first == earlier.end() ? tensor.id.role : first->id.role;
+  tensors_.push_back(std::move(tensor));
+}
+
+}  // namespace tiercel

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "tiercel/model/tensors.h"
+
+namespace tiercel {
+
+/// Adds the tensors that the blocks of one layer declare to a list.
+class TensorDeclarer {
+ public:
+  /// `prefix` goes before the name of each module.
+  TensorDeclarer(const ModelConfig& model, int layer, std::string prefix,
+                 std::vector<TensorSpec>& tensors);
+
+  int64_t hidden() const { return model_.hidden; }
+
+  /// A matrix that may have an adapter, and its bias if it has one.
+  void projection(Role role, const Projection& projection, TensorShape shape);
+  void norm(Role role, const NormConfig& norm, int64_t width);
+  /// Any other tensor. Its module is given without the prefix, and its id without the layer.
+  void add(TensorSpec tensor);
+
+ private:
+  void bias(Role role, std::string_view module, int64_t width);
+
+  const ModelConfig& model_;
+  int layer_;
+  std::string prefix_;
+  std::vector<TensorSpec>& tensors_;
+  size_t first_;  ///< Of this layer's tensors.
+};
+
+}  // namespace tiercel

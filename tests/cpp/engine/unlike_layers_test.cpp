@@ -1,0 +1,87 @@
+#include <gtest/gtest.h>
+
+#include <cmath>
+
+#include "support/scenario.h"
+
+namespace tiercel::testing {
+namespace {
+
+/// Every layer differs from the others: in its blocks and their order, in where it has norms, in
+/// its sizes and in its rotary table.
+Settings unlike_layers(DType precision) {
+  LlamaParts parts = tiny_parts();
+  parts.model.hidden = 22;
+  parts.model.vocabulary = 61;
+  parts.model.initializer_range = 0.2F;
+  parts.model.embedding.scale = 3;
+  parts.model.head.scale = 0.4F;
+  parts.mlp.width = 17;
+  parts.attention.head_dim = 8;
+  parts.attention.rotary.resize(4);
+  parts.set_mlp_biases(true);
+  Settings settings = tiny_settings(precision, parts);
+
+  AttentionConfig other = parts.attention;
+  other.heads = other.kv_heads = 3;
+  other.head_dim = 4;
+  other.rotary = {0.9F, 0.1F};
+  AttentionConfig unrotated = parts.attention;
+  unrotated.rotary.clear();
+  const BlockConfig between_norms{parts.norm("before"), parts.norm("after"), 0.7F};
+  const BlockConfig norm_after{.norm_after = {{"last", NormKind::layer, 1e-5F}}};
+  const BlockConfig only_scaled{.scale = 0.3F};
+  settings.model.layers = {{{between_norms.around(parts.attention), norm_after.around(parts.mlp)}},
+                           {{only_scaled.around(parts.mlp)}},
+                           {{between_norms.around(parts.mlp), norm_after.around(other)}},
+                           {{parts.attention_block.around(unrotated)}}};
+  settings.batches.vocabulary = parts.model.vocabulary;
+  settings.batches.row_length = 12;
+  return settings;
+}
+
+// With so large an epsilon, AdamW moves against the gradient g by lr / epsilon times g. The loss
+// then falls by that factor times |g|² only if g is the loss's true gradient.
+TEST(UnlikeLayers, HaveTheGradientOfTheirLoss) {
+  constexpr double kEpsilon = 1e6;
+  constexpr double kStep = 1e-3;
+  Settings settings = unlike_layers(DType::f32);
+  settings.batches.steps = settings.batches.batch_rows = 1;  // Held-out rows come one by one.
+  settings.batches.row_length = 40;
+  const std::unique_ptr<Batches> same_rows = synthetic_batches(settings.batches);
+  const auto moved_by = [&](double step) {
+    settings.optimizer = {.learning_rate = step * kEpsilon,
+                          .schedule = LearningRateSchedule::constant,
+                          .clip = 0,
+                          .epsilon = kEpsilon};
+    return Scenario{.held_out = same_rows.get()}.run(settings);
+  };
+  const TinyRun down = moved_by(kStep);
+  ASSERT_NEAR(down.held_out_losses.front(), down.losses.front(), 1e-6);
+  const double slope =
+      (moved_by(-kStep).held_out_losses.back() - down.held_out_losses.back()) / (2 * kStep);
+  EXPECT_NEAR(slope / std::pow(down.gradient_norms.front(), 2), 1, 1e-3);
+}
+
+TEST(UnlikeLayers, GiveTheSameBitsHoweverTheyAreScheduled) {
+  for (uint64_t seed = 0; seed < 6; ++seed) {
+    const Settings settings = unlike_layers(seed % 2 == 0 ? DType::bf16 : DType::f32);
+    Scenario scenario = Scenario::random(seed, seed % 3 == 0);
+    scenario.recipe.recomputed_layers = static_cast<int64_t>(seed % 5);
+    EXPECT_TRUE(scenario.run(settings) == Scenario().run(settings)) << "seed " << seed;
+  }
+}
+
+TEST(UnlikeLayers, AgreeOnAGrid) {
+  Settings settings = unlike_layers(DType::f32);
+  const TinyRun alone = Scenario().run(settings);
+  settings.grid = {3, 2, 1, 1};
+  const TinyRun shared = run_on_grid(settings, {}).back();
+  for (size_t step = 0; step < alone.losses.size(); ++step) {
+    EXPECT_NEAR(shared.losses[step] / alone.losses[step], 1, 2e-5);
+    EXPECT_NEAR(shared.gradient_norms[step] / alone.gradient_norms[step], 1, 1e-4);
+  }
+}
+
+}  // namespace
+}  // namespace tiercel::testing
