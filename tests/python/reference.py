@@ -45,6 +45,7 @@ _LLAMA = _COMMON | {
     "num_attention_heads": 9,
     "num_key_value_heads": 3,
 }
+_BIASES = {"attention_bias": True, "mlp_bias": True}
 # With heads of 16, these leave some frequencies alone, slow some and blend one.
 LLAMA3_SCALING = {
     "rope_type": "llama3",
@@ -60,6 +61,15 @@ FAMILIES = {
     "mistral": _LLAMA | {"model_type": "mistral", "sliding_window": 11},
     "qwen2": _LLAMA | {"model_type": "qwen2", "tie_word_embeddings": True},
     "qwen3": _LLAMA | {"model_type": "qwen3", "head_dim": 10},
+    "smollm3": dict(_LLAMA, model_type="smollm3", no_rope_layers=[1, 0], pad_token_id=None),
+    "granite": dict(
+        _LLAMA,
+        model_type="granite",
+        embedding_multiplier=3.3,
+        attention_multiplier=0.17,
+        residual_multiplier=0.45,
+        logits_scaling=0.6,
+    ),
 }
 VARIANTS = FAMILIES | {
     "gpt2-untied": dict(
@@ -89,6 +99,25 @@ VARIANTS = FAMILIES | {
         use_sliding_window=True,
         sliding_window=7,
         layer_types=["sliding_attention", "full_attention"],
+    ),
+    # The window goes to the layer that does not rotate.
+    "smollm3-windows": dict(
+        FAMILIES["smollm3"] | _BIASES,
+        no_rope_layers=[0, 1],
+        use_sliding_window=True,
+        sliding_window=5,
+        tie_word_embeddings=False,
+        pad_token_id=PADDING_TOKEN,
+    ),
+    "granite-tied-biases": dict(
+        FAMILIES["granite"] | _BIASES,
+        tie_word_embeddings=True,
+        pad_token_id=PADDING_TOKEN,
+        head_dim=10,
+        embedding_multiplier=0.4,
+        attention_multiplier=0.6,
+        residual_multiplier=2.3,
+        logits_scaling=1.7,
     ),
 }
 

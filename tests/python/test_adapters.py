@@ -52,6 +52,8 @@ def assert_merged(folder, adapter):
         (FAMILIES["gpt2"] | {"n_inner": 1301}, {"r": 200, "use_rslora": True}),  # Several pieces.
         (FAMILIES["qwen2"], {"target_modules": ["v_proj", "down_proj"], "layers_to_transform": 1}),
         (FAMILIES["qwen3"], {"exclude_modules": ["k_proj"], "lora_dropout": 0.1}),
+        (FAMILIES["smollm3"], {}),
+        (FAMILIES["granite"], {}),
     ],
 )
 def test_the_merged_model_is_that_of_peft(tmp_path, model, settings):

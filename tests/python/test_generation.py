@@ -25,7 +25,9 @@ def model(tmp_path_factory):
     return make_wordy_model(tmp_path_factory.mktemp("model"), FAMILIES["llama"])
 
 
-@pytest.mark.parametrize("variant", [*FAMILIES, "llama3", "gpt2-unscaled", "qwen3-layer-types"])
+@pytest.mark.parametrize(
+    "variant", [*FAMILIES, "llama3", "gpt2-unscaled", "qwen3-layer-types", "smollm3-windows"]
+)
 def test_greedy_tokens_are_those_of_transformers(tmp_path, variant, monkeypatch):
     folder = make_wordy_model(tmp_path, VARIANTS[variant])
     reference = load_model(folder)
@@ -70,6 +72,18 @@ def test_draws_follow_the_seed(model):
 
     assert drawn(top_p=0.9, seed=1) == drawn(top_p=0.9, seed=1) != drawn(top_p=0.9, seed=2)
     assert drawn(temperature=3, top_k=1) == drawn() != drawn(temperature=3)
+
+
+def test_draws_come_from_the_scaled_logits(tmp_path):
+    """Granite divides its logits as a temperature does, which no greedy choice shows."""
+
+    def drawn(scaling, temperature):
+        settings = FAMILIES["granite"] | {"logits_scaling": scaling}
+        folder = make_wordy_model(tmp_path / f"{scaling}-{temperature}", settings)
+        options = {"temperature": temperature, "max_tokens": 12, "precision": "fp32"}
+        return tiercel.generate(folder, "w5 w6", **options).token_ids
+
+    assert drawn(4, 0.25) == drawn(1, 1) != drawn(1, 0.25)
 
 
 def test_text_is_streamed_and_ends_at_a_stop(model, capfd):

@@ -41,8 +41,10 @@ GRIDS = [
     (2, 2, 2, 2),
 ]
 MODELS = ["llama", "gpt2", "qwen3", "mistral", "qwen2", "llama-biases", "qwen3-layer-types"]
+ON_EACH_AXIS = ["smollm3-windows", "granite-tied-biases"]
 LARGE_VOCABULARIES = {
     "large-tied": VARIANTS["llama-tied-padding"] | {"vocab_size": 1201},
+    "large-granite": VARIANTS["granite"] | {"vocab_size": 1201},
     "large-untied": VARIANTS["gpt2-untied"] | {"vocab_size": 1201},
 }
 
@@ -64,6 +66,9 @@ def list_runs():
             )
     for model in MODELS:
         runs[f"2x2x1x1-{model}"] = ((2, 2, 1, 1), model, {})
+    for grid, model in itertools.product(SMALL_GRIDS, ON_EACH_AXIS):
+        if math.prod(grid) == 2:
+            runs[f"{spell(grid)}-{model}"] = (grid, model, {})
     runs["1x1x2x2-ranks-without-targets"] = (
         (1, 1, 2, 2),
         "qwen2",
@@ -76,6 +81,7 @@ def list_runs():
     runs["1x1x2x2-tied-owners"] = ((1, 1, 2, 2), "large-tied", few_tokens)
     runs["2x1x2x1-untied-owners"] = ((2, 1, 2, 1), "large-untied", few_tokens | SPILLING)
     runs["1x2x1x2-tied-owners"] = ((1, 2, 1, 2), "large-tied", few_tokens | SPILLING)
+    runs["2x1x2x1-granite-owners"] = ((2, 1, 2, 1), "large-granite", few_tokens)
     # Some ranks have no row left for the last group.
     groups = {"batch_size": 7, "micro_batch": 1, "group": 1}
     runs["1x1x2x2-groups"] = ((1, 1, 2, 2), "large-tied", groups)
@@ -108,7 +114,7 @@ class Bench:
     def __init__(self, folder):
         self.folder = folder
         self.data = write_records(folder / "data.jsonl", make_records(LENGTHS))
-        configs = {name: VARIANTS[name] for name in MODELS} | LARGE_VOCABULARIES
+        configs = {name: VARIANTS[name] for name in MODELS + ON_EACH_AXIS} | LARGE_VOCABULARIES
         self.models = {name: make_model(folder / name, configs[name]) for name in configs}
         self._errors = {}
         self._alone = cache(self._run_alone)

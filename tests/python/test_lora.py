@@ -22,7 +22,7 @@ def llama(tmp_path_factory):
     return Case.make(tmp_path_factory.mktemp("llama"), "llama")
 
 
-@pytest.mark.parametrize("variant", [*FAMILIES, "llama-biases"])
+@pytest.mark.parametrize("variant", [*FAMILIES, "llama-biases", "granite-tied-biases"])
 def test_eight_steps_of_a_new_adapter_match_peft(tmp_path, variant):
     case = Case.make(tmp_path, variant)
     start = train(case, tmp_path / "start", steps=1, lr=0)

@@ -101,7 +101,9 @@ def test_dropout_is_mentioned_once(tmp_path, data, capfd):
     assert capfd.readouterr().err.count("asks for dropout") == 1
 
 
-@pytest.mark.parametrize("variant", ["gpt2-untied", "llama-tied-padding", "qwen3-layer-types"])
+@pytest.mark.parametrize(
+    "variant", ["gpt2-untied", "llama-tied-padding", "qwen3-layer-types", "granite-tied-biases"]
+)
 def test_from_scratch_initializes_as_transformers_does(tmp_path, data, variant):
     model = write_config(tmp_path / "model", VARIANTS[variant] | {"initializer_range": 0.05})
     ours = load_model(pass_through(model, data, from_scratch=True)).state_dict()

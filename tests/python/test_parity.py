@@ -43,7 +43,12 @@ def test_eight_steps_match_pytorch_at_the_default_eps(tmp_path, family):
 
 
 @pytest.mark.parametrize(
-    ("variant", "settings"), [("gpt2", {"activation_function": "relu"}), ("qwen3-layer-types", {})]
+    ("variant", "settings"),
+    [
+        ("gpt2", {"activation_function": "relu"}),
+        ("qwen3-layer-types", {}),
+        ("granite-tied-biases", {}),  # Adam would hide a gradient that lacks a multiplier.
+    ],
 )
 @pytest.mark.numeric
 def test_every_gradient_matches_double_precision(tmp_path, variant, settings):
@@ -61,6 +66,7 @@ def test_every_gradient_matches_double_precision(tmp_path, variant, settings):
     [
         ("gpt2", {"n_embd": 135, "n_inner": 1301, "n_positions": 301, "n_layer": 1}),
         ("mistral", {"intermediate_size": 1301, "head_dim": 130, "sliding_window": 150}),
+        ("granite-tied-biases", {"intermediate_size": 1301, "num_hidden_layers": 1}),
     ],
 )
 @pytest.mark.numeric
@@ -133,7 +139,7 @@ def test_loss_is_the_mean_over_tokens_not_over_micro_batches(tmp_path, micro_bat
     assert_one_batch_agrees(tmp_path, FAMILIES["llama"], documents, **options)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "mistral", "qwen3"])
+@pytest.mark.parametrize("family", ["gpt2", "mistral", "qwen3", "smollm3"])
 @pytest.mark.numeric
 def test_packed_documents_do_not_see_each_other(tmp_path, family):
     documents = make_records([20, 2, 15, 9, 23])

@@ -57,6 +57,8 @@ def train(model, data, out, **changes):
         ("llama", {KEY: {"lm_head": [1, 9]}}, {}),
         ("gpt2-untied", {KEY: {"wte": [0], "lm_head": [4, 0]}}, {"micro_batch": 3}),
         ("qwen2", {KEY: {"embed_tokens": [1, 0], "lm_head": [1, 0]}}, {}),
+        ("granite", {"tokens": TOKENS}, {"recompute": "all"}),
+        ("granite-tied-biases", {"tokens": TOKENS}, {"micro_batch": 1, "group": 2}),
     ],
 )
 def test_rows_are_scored_merged_and_trained_as_in_peft(tmp_path, variant, settings, changes):
@@ -76,7 +78,7 @@ def test_rows_are_scored_merged_and_trained_as_in_peft(tmp_path, variant, settin
 
 def test_grids_match_peft(tmp_path):
     calls, references = {}, {}
-    for family in ("qwen2", "llama"):
+    for family in ("qwen2", "llama", "granite-tied-biases"):
         case = Case.make(tmp_path / family, family)
         start = make_adapter(tmp_path / family / "start", case.model, tokens=TOKENS)
         reference = train_in_peft(case, start, steps=3)

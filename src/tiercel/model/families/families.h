@@ -6,10 +6,12 @@
 /// Every family: its `model_type`, and the class that `transformers` trains.
 #define TIERCEL_FAMILIES(FAMILY)        \
   FAMILY(gpt2, "GPT2LMHeadModel")       \
+  FAMILY(granite, "GraniteForCausalLM") \
   FAMILY(llama, "LlamaForCausalLM")     \
   FAMILY(mistral, "MistralForCausalLM") \
   FAMILY(qwen2, "Qwen2ForCausalLM")     \
-  FAMILY(qwen3, "Qwen3ForCausalLM")
+  FAMILY(qwen3, "Qwen3ForCausalLM")     \
+  FAMILY(smollm3, "SmolLM3ForCausalLM")
 
 namespace tiercel {
 
