@@ -8,6 +8,7 @@ import jobs
 import tiercel
 from ragged import IGNORED, ONE_EPOCH, RaggedCase, masked_loss
 from reference import FAMILIES, Run, assert_agree, load_model, read_metrics
+from tiercel.planning.text import facts
 
 # The last step has one row, so it has empty rows, micro-batches and groups.
 ROWS, BATCH = 25, 8
@@ -73,3 +74,5 @@ def test_the_plan_counts_real_tokens(tmp_path):
     tokens = sum(step["tokens"] for step in metrics)
     assert plan["step_tokens"] * plan["steps"] == pytest.approx(tokens, rel=0.05)
     assert plan["step_target_tokens"] * plan["steps"] == pytest.approx(targets, rel=0.05)
+    rate = plan["step_tokens"] / plan["step_seconds"]
+    assert f" {rate:,.0f} tokens/s" in dict(facts(plan))["Step"]

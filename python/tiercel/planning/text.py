@@ -39,7 +39,7 @@ def facts(plan: Plan) -> list[tuple[str, str]]:
     model = f"{plan['family']}, {plan['parameters']:,} parameters"
     if plan["adapter_parameters"]:
         model += f", frozen, and {plan['adapter_parameters']:,} in adapters"
-    tokens_per_second = plan["batch_size"] * plan["seq_len"] / plan["step_seconds"]
+    tokens_per_second = plan["step_tokens"] / plan["step_seconds"]
     rows = [
         ("Model", model),
         ("Processors", _processors(plan)),
