@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
 #include <string>
+#include <utility>
 
 #include "tiercel/backend/operations.h"
 
@@ -17,6 +19,8 @@ struct Workload {
   int64_t widest_row = 0;      ///< The most columns in a norm or a column sum.
   int64_t group_size = 1;      ///< The query heads that share a key head.
   bool splits_groups = false;  ///< Whether some of those are on different ranks.
+  /// Each `head_dim` and `group_size` that some layer has. The members above are the largest.
+  std::set<std::pair<int64_t, int64_t>> head_shapes;
 };
 
 /// All arithmetic of a training step, on one device. operation_list.h has the operations.

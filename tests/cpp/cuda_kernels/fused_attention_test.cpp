@@ -170,6 +170,13 @@ TEST(AttentionPlan, NamesWhatStandsInCudnnsWay) {
   EXPECT_EQ(attention_scratch_bytes(cases[0].first, 80 * kGiB), 0);
 }
 
+TEST(AttentionPlan, ReservesForNarrowHeadsBesideWideOnes) {
+  const int64_t narrow = attention_scratch_bytes({DType::bf16, 1024, 128}, 80 * kGiB);
+  const Workload mixed{.row_length = 1024, .head_dim = 256, .head_shapes = {{128, 1}, {256, 1}}};
+  EXPECT_GT(narrow, 0);
+  EXPECT_EQ(attention_scratch_bytes(mixed, 80 * kGiB), narrow);
+}
+
 TEST(AttentionPlan, RowsOfAnyLengthFitInLinearMemory) {
   for (const int64_t gpu_bytes : {4 * kGiB, 24 * kGiB, 80 * kGiB}) {
     for (const int64_t group_size : {1, 4, 16}) {

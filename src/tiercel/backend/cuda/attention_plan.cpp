@@ -81,6 +81,17 @@ SdpaShape least_piece(SdpaShape piece, int64_t scratch_bytes) {
   return piece;
 }
 
+int64_t scratch_for_one_shape(const Workload& workload, int64_t gpu_bytes) {
+  if (obstacle_to_cudnn(workload) != nullptr) return 0;
+  const SdpaShape least = packed_shape(workload);
+  SdpaShape ample = least;
+  ample.rows = kHeadsInPiece / 8;
+  ample.key_heads = 8;
+  ample.group_size = 1;
+  return std::max(std::min(expected_scratch_bytes(ample), gpu_bytes / kMostShareOfGpu),
+                  expected_scratch_bytes(with_tile(least, kAssuredTile)));
+}
+
 }  // namespace
 
 AttentionMatrices matrices_of(const Attention& operands, const AttentionGradients& gradients) {
@@ -211,14 +222,15 @@ Tensor piece_of(Tensor matrix, Slot slot, const SdpaShape& piece, int64_t row, i
 }
 
 int64_t attention_scratch_bytes(const Workload& workload, int64_t gpu_bytes) {
-  if (obstacle_to_cudnn(workload) != nullptr) return 0;
-  const SdpaShape least = packed_shape(workload);
-  SdpaShape ample = least;
-  ample.rows = kHeadsInPiece / 8;
-  ample.key_heads = 8;
-  ample.group_size = 1;
-  return std::max(std::min(expected_scratch_bytes(ample), gpu_bytes / kMostShareOfGpu),
-                  expected_scratch_bytes(with_tile(least, kAssuredTile)));
+  int64_t bytes = scratch_for_one_shape(workload, gpu_bytes);
+  // cuDNN may take one layer's heads and not the widest.
+  for (const auto& [head_dim, group_size] : workload.head_shapes) {
+    Workload layer = workload;
+    layer.head_dim = head_dim;
+    layer.group_size = group_size;
+    bytes = std::max(bytes, scratch_for_one_shape(layer, gpu_bytes));
+  }
+  return bytes;
 }
 
 std::string describe_gpu_attention(const Workload& workload, int64_t gpu_bytes,

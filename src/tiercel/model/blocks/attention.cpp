@@ -241,6 +241,7 @@ void AttentionConfig::widen(Workload& workload, int parts) const {
   workload.head_dim = std::max(workload.head_dim, head_dim);
   workload.widest_row = std::max(workload.widest_row, (heads + 2 * kv_heads) * head_dim);
   workload.group_size = std::max(workload.group_size, group_size);
+  workload.head_shapes.emplace(head_dim, group_size);
   for (int part = 1; part < parts; ++part) {
     workload.splits_groups |= even_part(heads, parts, part).begin % group_size != 0;
   }
