@@ -38,8 +38,9 @@ struct LoraConfig {
 
 /// scale · (the token's row + the position's row)
 struct EmbeddingConfig {
-  std::string_view tokens = "embed_tokens";  ///< A module, like the next.
-  std::string_view positions;                ///< Empty unless the model learns them.
+  std::string_view tokens = "embed_tokens";  ///< A module, like `positions`.
+  /// Empty unless the model learns them. If it does, no block rotates.
+  std::string_view positions;
   float scale = 1;
 };
 

@@ -16,7 +16,7 @@ struct AttentionConfig final : BodyConfig {
   /// Radians a position for each pair of a head. Empty if it does not rotate.
   std::vector<float> rotary;
 
-  Projection query;
+  Projection query;  ///< It and the next two all have a bias, or none has.
   Projection key;
   Projection value;
   Projection output;

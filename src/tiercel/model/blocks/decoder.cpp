@@ -40,9 +40,10 @@ std::vector<ResidualBlock> Decoder::make_blocks(Assembly& assembly) {
 }
 
 void Decoder::end_stage(const Assembly& assembly) {
-  const ParameterId first = stages_.empty() ? 0 : stages_.back().back() + 1;
+  size_t first = 0;
+  for (const std::vector<ParameterId>& earlier : stages_) first += earlier.size();
   std::vector<ParameterId>& stage = stages_.emplace_back(assembly.parameters.all().size() - first);
-  std::iota(stage.begin(), stage.end(), first);
+  std::iota(stage.begin(), stage.end(), static_cast<ParameterId>(first));
 }
 
 }  // namespace tiercel

@@ -75,8 +75,9 @@ std::vector<int64_t> place_windows(const JsonObject& settings, int layers, int64
                                   printable(types[layer])));
     }
     if (window == 0) {
-      settings.refuse("layer_types",
-                      "but the window is off. Set sliding_window, and Qwen's use_sliding_window.");
+      settings.refuse(
+          "layer_types",
+          "but the window is off. Set sliding_window, and in a Qwen also use_sliding_window.");
     }
     windows[layer] = window;
   }

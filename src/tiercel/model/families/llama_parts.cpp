@@ -86,7 +86,8 @@ ModelConfig LlamaParts::finish() {
 }
 
 LlamaParts read_llama_parts(const JsonObject& settings, const LlamaDefaults& defaults) {
-  LlamaParts llama(static_cast<float>(settings.number("rms_norm_eps", 0, 1, 1e-6)));
+  LlamaParts llama(
+      static_cast<float>(settings.number("rms_norm_eps", 0, 1, defaults.norm_epsilon)));
   ModelConfig& model = llama.model;
   model.hidden = settings.integer("hidden_size", 1, kMaxWidth, defaults.hidden);
   llama.mlp.width = settings.integer("intermediate_size", 1, kMaxWidth, defaults.mlp);

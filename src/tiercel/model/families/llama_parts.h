@@ -41,6 +41,7 @@ struct LlamaDefaults {
   int64_t kv_heads = 0;
   int64_t head_dim = 0;
   int64_t max_positions = 2048;
+  double norm_epsilon = 1e-6;
   double rope_theta = 10000;
   bool tied_embeddings = false;
   std::optional<int64_t> padding_token;
