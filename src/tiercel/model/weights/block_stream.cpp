@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "tiercel/core/error.h"
 #include "tiercel/model/weights/conversion.h"
+#include "tiercel/model/weights/weights.h"
 
 namespace tiercel {
 namespace {

@@ -8,6 +8,7 @@
 #include <set>
 #include <utility>
 
+#include "tiercel/core/error.h"
 #include "tiercel/core/json_object.h"
 
 namespace tiercel {

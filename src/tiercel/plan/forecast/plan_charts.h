@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "tiercel/machine/rates.h"
 #include "tiercel/schedule/recipe_placer.h"
 
 namespace tiercel {
