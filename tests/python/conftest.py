@@ -9,16 +9,6 @@ from hypothesis import settings
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
 
-# These files start first, so that no worker is left alone with one at the end.
-LONGEST = """grid real_gpt2 chat_templates cuda_stand_in ranks_failure s3 placement groups
-memory_rule launchers offload limits plan parity ranks torch_adamw_trainers torch_parallel_tensors
-gpu_scripts token_rows resume lora generation torch_parallel torch_parallel_trainer""".split()  # noqa: SIM905
-
-
-def pytest_collection_modifyitems(items):
-    places = {f"test_{name}": place for place, name in enumerate(LONGEST)}
-    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
-
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
