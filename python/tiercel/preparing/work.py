@@ -190,6 +190,8 @@ class Work:
     def _working_bytes(self, survey: "Survey") -> int:
         largest = survey.reading_bytes + survey.names_bytes
         template = needs.template().bytes if "jinja2" in survey.libraries else 0
+        if self.prompt is not None:  # It is tokenized whole, without the pieces of a data file.
+            return max(template, largest)
         # With that much to spare, further threads are started, and they stay.
         threads = getattr(self.options, "threads", None) or _engine.default_threads()
         started = min((threads - 1) * needs.THREAD_BYTES, largest // 3)
