@@ -1,6 +1,6 @@
 // Every operation of a Backend, as TIERCEL_OPERATION(name, (parameters), (arguments)). A file that
 // needs a line for each defines that macro and includes this list, so it has no include guard.
-// operations.h describes the operands.
+// operations.h and expert_operations.h describe the operands.
 
 TIERCEL_OPERATION(zero, (Tensor target), (target))
 /// Between real tensors, rounding to nearest even.
@@ -38,6 +38,32 @@ TIERCEL_OPERATION(attention, (const Attention& operands), (operands))
 TIERCEL_OPERATION(attention_backward,
                   (const Attention& operands, const AttentionGradients& gradients),
                   (operands, gradients))
+
+TIERCEL_OPERATION(add_sinks, (const Sinks& operands), (operands))
+/// Overwrites the f32 `dsinks`, tokens × heads, with each token's term of the sinks' gradient.
+TIERCEL_OPERATION(add_sinks_backward, (const Sinks& operands, Tensor dout, Tensor dsinks),
+                  (operands, dout, dsinks))
+
+TIERCEL_OPERATION(route, (const Routing& routing, const RoutingResults& results),
+                  (routing, results))
+TIERCEL_OPERATION(route_backward, (const Routing& routing, const RoutingGradients& gradients),
+                  (routing, gradients))
+TIERCEL_OPERATION(order_choices, (const ChoiceOrder& operands), (operands))
+/// Copies each token to its rows.
+TIERCEL_OPERATION(spread_rows, (const TokenRowMap& map), (map))
+/// Makes each token the optional real `addend`, which may be itself, plus its rows: summed in fp32
+/// in that order, and rounded once.
+TIERCEL_OPERATION(collect_rows, (const TokenRowMap& map, Tensor addend), (map, addend))
+/// Multiplies each row of the real `x`, in place, by its value in the f32 column `weights`.
+TIERCEL_OPERATION(weigh_rows, (Tensor weights, Tensor x), (weights, x))
+/// Overwrites the f32 column `products` with the dot product of each row of `a` and of `b`, which
+/// have one real dtype.
+TIERCEL_OPERATION(row_products, (Tensor a, Tensor b, Tensor products), (a, b, products))
+TIERCEL_OPERATION(grouped_matmul, (const GroupedMatmul& operands), (operands))
+/// Adds the column sums of each group of the real `source` to that group's row of the f32 `sums`.
+/// The `offsets` are as in GroupedMatmul.
+TIERCEL_OPERATION(add_group_sums, (Tensor source, Tensor offsets, Tensor sums),
+                  (source, offsets, sums))
 
 TIERCEL_OPERATION(convolve, (const Convolution& operands, Tensor y), (operands, y))
 TIERCEL_OPERATION(convolve_backward,

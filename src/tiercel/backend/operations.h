@@ -66,13 +66,15 @@ struct NormGradients {
   auto tensors() { return std::array{&dy, &dx, &addend, &dweight, &dbias}; }
 };
 
-/// Turns the pairs (i, i + n) among the first 2n columns of each head, in place.
+/// Turns the pairs (i, i + n) among 2n columns of each head, in place.
 struct Rotation {
-  Tensor x;              ///< Real, tokens × (heads · head_dim).
-  Tensor table;          ///< f32, a row a position: n cosines, then as many sines.
-  Tensor positions;      ///< i32, one row with a position for each token.
-  bool inverse = false;  ///< Negates the sines, which is the backward pass.
-  int64_t head_dim = 0;  ///< 0 is 2n, so that the whole head turns.
+  Tensor x;               ///< Real, tokens × (heads · head_dim).
+  Tensor table;           ///< f32, a row a position: n cosines, then as many sines.
+  Tensor positions;       ///< i32, one row with a position for each token.
+  bool inverse = false;   ///< Negates the sines, which is the backward pass.
+  int64_t head_dim = 0;   ///< 0 is 2n, so that the whole head turns.
+  int64_t first = 0;      ///< The first of the 2n columns, within a head.
+  bool adjacent = false;  ///< The pairs are (2i, 2i + 1) instead.
 
   auto tensors() { return std::array{&x, &table, &positions}; }
 };
@@ -114,13 +116,33 @@ struct AttentionGradients {
   auto tensors() { return std::array{&dout, &dq, &dk, &dv}; }
 };
 
+/// Gives each head's softmax one more score, which has no value: its sink. It follows `attention`,
+/// and `attention_backward` then takes `out` and `log_sums` as this has left them.
+struct Sinks {
+  Tensor sinks;  ///< f32 row with a value for each head.
+  Tensor out;    ///< As in Attention, like the next: changed forward, read backward.
+  Tensor log_sums;
+
+  auto tensors() { return std::array{&sinks, &out, &log_sums}; }
+};
+
 enum class ActivationKind : uint8_t { gelu_tanh, gelu_erf, silu, relu, sigmoid, identity };
+
+/// The gated activation of gpt-oss: with g = min(x, limit) and m = clamp(multiplier, ±limit), it is
+/// g · sigmoid(slope · g) · (m + 1). A value that lies at a limit still has a gradient.
+struct Clamping {
+  float limit = 0;
+  float slope = 1;
+
+  explicit operator bool() const { return limit > 0; }
+};
 
 /// y = f(x), or f(x) · multiplier in a gated MLP. All tensors of a call have one real dtype.
 struct Activation {
   ActivationKind kind = ActivationKind::silu;
   Tensor x;
   Tensor multiplier;  ///< Optional.
+  Clamping clamping;  ///< If it has a limit, it takes the place of `kind`.
 
   auto tensors() { return std::array{&x, &multiplier}; }
 };

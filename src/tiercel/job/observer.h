@@ -39,6 +39,7 @@ struct PlannedPath {
 struct RunPlan {
   std::string family;
   int64_t parameters = 0;
+  int64_t active_parameters = 0;   ///< Without the experts that a token does not choose.
   int64_t adapter_parameters = 0;  ///< If there are any, they alone are trained.
   int64_t steps = 0;
   int64_t seq_len = 0;
@@ -82,10 +83,18 @@ struct Evaluation {
   double seconds = 0;
 };
 
+/// How the tokens of a step were spread over the experts.
+struct RouterMetrics {
+  double loss = 0;  ///< The load-balancing loss, before its weight.
+  /// The tokens of a layer's busiest expert over those of its average one: the mean over layers.
+  double busiest = 0;
+  double unused = 0;  ///< The share of all layers' experts that got no token.
+};
+
 /// One line of metrics.jsonl. Traffic is that of all ranks.
 struct StepMetrics {
-  int64_t step = 0;  ///< From 1.
-  double loss = 0;
+  int64_t step = 0;      ///< From 1.
+  double loss = 0;       ///< With the routers' loss at its weight.
   double grad_norm = 0;  ///< Before clipping.
   double lr = 0;
   int64_t tokens = 0;
@@ -98,6 +107,7 @@ struct StepMetrics {
   bool skipped = false;  ///< The loss or the gradient was not finite, so no update follows.
   std::optional<Evaluation> evaluation;  ///< On the held-out data, after this step's update.
   std::optional<Evaluation> initial_evaluation;  ///< With the first step: before any update.
+  std::optional<RouterMetrics> routers;          ///< If the model has experts.
 };
 
 /// How a run ended without an error.

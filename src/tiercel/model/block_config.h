@@ -32,7 +32,8 @@ struct Projection {
   bool bias = false;
   bool transposed = false;  ///< Stored as inputs × outputs.
   float init_divisor = 1;   ///< Of the deviation of its random values.
-  int64_t turns = 1;        ///< As in TensorSpec.
+  int64_t turns = 1;        ///< As in TensorSpec, like the next.
+  std::string_view of_one_expert;
 };
 
 /// Of the norms that a block may have around a body.

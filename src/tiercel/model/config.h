@@ -105,6 +105,13 @@ struct ModelConfig {
   /// them.
   std::vector<std::string> unused_modules;
 
+  /// Parts of PyTorch's names, each with what a family's releases have in its place. Files may
+  /// use either.
+  std::vector<std::pair<std::string_view, std::string_view>> released_names;
+
+  /// The weight of the experts' load-balancing loss. A job may replace it.
+  double router_loss = 0;
+
   /// Keys that a saved config.json spells out, with their values as JSON.
   std::map<std::string, std::string> spelled_out;
   std::vector<std::string> warnings;  ///< Settings that are knowingly not applied.

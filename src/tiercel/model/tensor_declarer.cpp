@@ -13,15 +13,28 @@ TensorDeclarer::TensorDeclarer(const ModelConfig& model, int layer, std::string 
       tensors_(tensors),
       first_(tensors.size()) {}
 
-void TensorDeclarer::projection(Role role, const Projection& projection, TensorShape shape) {
+void TensorDeclarer::projection(Role role, const Projection& projection, TensorShape shape,
+                                Adaptation adaptation) {
   add({.id = {role},
        .shape = shape,
        .initial = {InitialValues::Kind::normal, model_.initializer_range / projection.init_divisor},
-       .adaptation = Adaptation::low_rank,
+       .adaptation = adaptation,
        .module = std::string(projection.module),
        .transposed = projection.transposed,
        .turns = projection.turns});
   if (projection.bias) bias(role, projection.module, shape.rows, projection.turns);
+}
+
+void TensorDeclarer::experts(Role role, const Projection& projection, TensorShape shape,
+                             int64_t count, int64_t chosen) {
+  const size_t first = tensors_.size();
+  this->projection(role, projection, {count * shape.rows, shape.cols});
+  for (TensorSpec& tensor : std::span(tensors_).subspan(first)) {
+    tensor.holding = Holding::attribute;
+    tensor.experts = count;
+    tensor.chosen_experts = chosen;
+    tensor.of_one_expert = projection.of_one_expert;
+  }
 }
 
 void TensorDeclarer::norm(Role role, const NormConfig& norm, int64_t width) {

@@ -17,7 +17,11 @@ class TensorDeclarer {
   int64_t hidden() const { return model_.hidden; }
 
   /// A matrix that may have an adapter, and its bias if it has one.
-  void projection(Role role, const Projection& projection, TensorShape shape);
+  void projection(Role role, const Projection& projection, TensorShape shape,
+                  Adaptation adaptation = Adaptation::low_rank);
+  /// The same for each of so many experts, of which a token chooses some. `shape` is that of one.
+  void experts(Role role, const Projection& projection, TensorShape shape, int64_t count,
+               int64_t chosen);
   void norm(Role role, const NormConfig& norm, int64_t width);
   void bias(Role role, std::string_view module, int64_t width, int64_t turns = 1);
   /// Those of a short convolution: channels × taps.

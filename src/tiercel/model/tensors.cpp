@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "tiercel/core/error.h"
@@ -52,6 +53,20 @@ int64_t value_count(std::span<const TensorSpec> tensors) {
 }
 
 int64_t parameter_count(const ModelConfig& config) { return value_count(tensors_of(config)); }
+
+int64_t active_parameter_count(const ModelConfig& config) {
+  int64_t count = 0;
+  for (const TensorSpec& tensor : tensors_of(config)) {
+    const int64_t values = tensor.shape.rows * tensor.shape.cols;
+    count += tensor.experts > 0 ? values / tensor.experts * tensor.chosen_experts : values;
+  }
+  return count;
+}
+
+bool has_experts(const ModelConfig& config) {
+  return std::ranges::any_of(tensors_of(config),
+                             [](const TensorSpec& tensor) { return tensor.experts > 0; });
+}
 
 TensorIndex::TensorIndex(std::vector<TensorSpec> tensors) {
   for (TensorSpec& tensor : tensors) {

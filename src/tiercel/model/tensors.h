@@ -48,7 +48,12 @@ struct InitialValues {
 };
 
 /// What an adapter may put on a tensor.
-enum class Adaptation : uint8_t { none, low_rank, token_rows };
+enum class Adaptation : uint8_t {
+  none,
+  low_rank,
+  low_rank_if_named,  ///< A router, which "all-linear" leaves out.
+  token_rows
+};
 
 /// How PyTorch holds a tensor.
 enum class Holding : uint8_t {
@@ -75,6 +80,14 @@ struct TensorSpec {
   int64_t turns = 1;
   Holding holding = Holding::weight;
 
+  /// Unless it is 0, the rows are those of so many experts, one after the other. PyTorch then holds
+  /// them as an attribute whose first axis is the experts', and `transposed` and `turns` describe
+  /// one expert's part. A bias goes by its matrix's name and "_bias".
+  int64_t experts = 0;
+  int64_t chosen_experts = 0;  ///< By each token.
+  /// Where files may have a tensor for each expert instead, as in experts.7.NAME.weight: the NAME.
+  std::string_view of_one_expert;
+
   TensorBlock whole() const { return {id, {0, shape.rows}, {0, shape.cols}}; }
 };
 
@@ -86,6 +99,9 @@ TensorId output_scale(int layer);
 
 int64_t value_count(std::span<const TensorSpec> tensors);
 int64_t parameter_count(const ModelConfig& config);
+/// Without the experts that a token does not choose.
+int64_t active_parameter_count(const ModelConfig& config);
+bool has_experts(const ModelConfig& config);
 
 /// Finds tensors by their ids.
 class TensorIndex {

@@ -49,6 +49,19 @@ Value Program::temporary_like(Value other, DType dtype, int64_t cols) {
   return value.within(other.used_rows);
 }
 
+Value Program::split_rows(Value value, int64_t parts) {
+  TIERCEL_ASSERT(value.stride == value.cols && value.cols % parts == 0 && !value.used_cols);
+  const Value split = value.reshaped(value.rows * parts, value.cols / parts);
+  const Extent* rows = value.used_rows;
+  if (rows == nullptr) return split;
+  std::shared_ptr<Extent>& multiple = multiples_[{rows, parts}];
+  if (!multiple) {
+    multiple = std::make_shared<Extent>(Extent{rows->expected * parts, rows->count * parts});
+    count_with([multiple, rows, parts] { multiple->count = rows->count * parts; });
+  }
+  return split.within(multiple.get());
+}
+
 void Program::count_extents() const {
   for (const auto& count : counters_) count();
 }

@@ -2,6 +2,8 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
+#include <memory>
 #include <span>
 #include <utility>
 #include <vector>
@@ -108,6 +110,9 @@ class Program {
   /// One with a row for each of those of `other`, of which as many are used.
   Value temporary_like(Value other, DType dtype, int64_t cols);
 
+  /// A contiguous value with each of its rows cut into so many equal rows.
+  Value split_rows(Value value, int64_t parts);
+
   /// Adds a call that comes before each run, and sets the counts of extents. It keeps them alive.
   void count_with(std::function<void()> count) { counters_.push_back(std::move(count)); }
   void count_extents() const;
@@ -156,6 +161,7 @@ class Program {
   int64_t groups_;
   std::vector<Operation> operations_;
   std::vector<std::function<void()>> counters_;
+  std::map<std::pair<const Extent*, int64_t>, std::shared_ptr<Extent>> multiples_;
   Turn turn_ = Turn::every;
   Phase phase_ = Phase::forward;
   int32_t stage_ = 0;

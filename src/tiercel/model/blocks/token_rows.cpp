@@ -15,7 +15,7 @@ TokenRows::TokenRows(ParameterTable& table, TensorId ids) {
   }
   if (rows == 0) return;
   const TensorId tensor{.role = ids.role, .factor = Factor::token_rows};
-  parameter_ = table.add_factor({{tensor, {0, rows}, table.hidden()}}, Axis::x);
+  parameter_ = table.add_shared({{tensor, {0, rows}, table.hidden()}}, Axis::x);
 }
 
 std::vector<TokenRows::Run> TokenRows::runs_within(Range ids) const {

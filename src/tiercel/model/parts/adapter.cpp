@@ -28,9 +28,9 @@ Adapter::Adapter(ParameterTable& table, const MatrixLayout& layout) {
   }
   if (modules_.empty()) return;
   scale_ = config.lora.scale();
-  a_ = table.add_factor(a_blocks, layout.row_axis);
+  a_ = table.add_factor(a_blocks, layout, Factor::a);
   for (size_t index = 0; index < modules_.size(); ++index) {
-    modules_[index].b = table.add_factor(b_blocks[index], layout.col_axis);
+    modules_[index].b = table.add_factor(b_blocks[index], layout, Factor::b);
   }
 }
 

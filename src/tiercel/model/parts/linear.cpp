@@ -15,34 +15,53 @@ Linear Linear::to_hidden(ParameterTable& table, TensorId matrix, Range inputs) {
   return {table, {{{matrix, table.hidden()}}, Axis::y, inputs, Axis::x}};
 }
 
+Linear Linear::to_whole(ParameterTable& table, const std::vector<TensorId>& matrices) {
+  std::vector<TensorRows> parts;
+  for (const TensorId id : matrices) parts.push_back({id, table.tensors()[id].whole().rows});
+  return {table, {std::move(parts), Axis::x, table.hidden(), Axis::y, Axis::x}};
+}
+
+Linear Linear::from_whole(ParameterTable& table, std::vector<TensorRows> parts) {
+  const Range inputs = table.tensors()[parts.front().tensor].whole().cols;
+  return {table, {std::move(parts), Axis::x, inputs, Axis::y, Axis::y}};
+}
+
 Linear::Linear(ParameterTable& table, const MatrixLayout& layout)
-    : input_axis_(layout.col_axis),
-      output_axis_(layout.row_axis),
-      bias_(table.add_biases(layout.parts, input_axis_)),
+    : input_axis_(layout.split_axis(layout.col_axis)),
+      output_axis_(layout.split_axis(layout.row_axis)),
+      bias_(table.add_biases(layout)),
       tiles_(table.add_matrix(layout)),
       adapter_(table, layout) {}
 
 Value Linear::forward(const Pass& pass, Value x, Value residual) const {
   Program& program = pass.program;
-  const int64_t outputs = tiles_.back().rows.end;
-  if (residual && program.grid().size(input_axis_) == 1) {
-    const Value y = program.temporary_like(x, DType::f32, outputs);
+  if (residual && (!input_axis_ || program.grid().size(*input_axis_) == 1)) {
+    const Value y = program.temporary_like(x, DType::f32, tiles_.back().rows.end);
     project(pass, x, y, residual);
     return y;
   }
-  Value y = program.temporary_like(x, pass.dtype, outputs);
-  project(pass, x, y, {});
-  program.all_reduce("sum outputs", input_axis_, y);
+  Value y = summed_outputs(pass, x, pass.dtype);
   if (!residual) return y;
   y = program.converted(y, DType::f32);
   add_residual(program, residual, y);
   return y;
 }
 
+Value Linear::forward_in_f32(const Pass& pass, Value x) const {
+  return summed_outputs(pass, x, DType::f32);
+}
+
+Value Linear::summed_outputs(const Pass& pass, Value x, DType dtype) const {
+  const Value y = pass.program.temporary_like(x, dtype, tiles_.back().rows.end);
+  project(pass, x, y, {});
+  if (input_axis_) pass.program.all_reduce("sum outputs", *input_axis_, y);
+  return y;
+}
+
 void Linear::project(const Pass& pass, Value x, Value y, Value addend) const {
   Value bias = bias_ ? pass.parameters.weights(*bias_) : Value{};
   // The ranks' partial outputs are summed, so just one of them adds the bias.
-  if (pass.program.grid().index(input_axis_) != 0) bias = {};
+  if (input_axis_ && pass.program.grid().index(*input_axis_) != 0) bias = {};
   for (const Tile& tile : tiles_) {
     multiply(pass.program, "linear",
              {.a = x,
@@ -60,7 +79,7 @@ Value Linear::backward(const Pass& pass, const MicroBatch& batch, Value x, Value
   const Value dreduced = adapter_ ? adapter_.add_input_gradient(pass, dy, sums) : Value{};
   const Value dx = pass.program.converted(sums, pass.dtype);
   // This sum travels while the weight gradients are multiplied.
-  pass.program.all_reduce("sum input gradients", output_axis_, dx);
+  if (output_axis_) pass.program.all_reduce("sum input gradients", *output_axis_, dx);
   for (const Tile& tile : tiles_) {
     pass.parameters.add_product(tile.parameter, dy.slice_cols(tile.rows), x);
     if (batch.last) pass.parameters.finish(tile.parameter);

@@ -84,14 +84,19 @@ TensorRows ParameterTable::share_of(TensorId tensor, Axis axis) const {
   return {tensor, grid_.share(axis, tensors_[tensor].shape.rows)};
 }
 
-int64_t ParameterTable::tile_count(const MatrixLayout& layout) const {
-  // From the whole tensors' sizes, so that ranks with uneven shares agree on it.
+TensorShape ParameterTable::largest_block(const MatrixLayout& layout) const {
+  const auto parts_on = [&](Axis axis) { return layout.splits(axis) ? grid_.size(axis) : 1; };
+  const TensorSpec& first = tensors_[layout.parts.front().tensor];
   int64_t rows = 0;
   for (const TensorRows& part : layout.parts) rows += tensors_[part.tensor].shape.rows;
-  const int64_t cols =
-      ceil_div(tensors_[layout.parts.front().tensor].shape.cols, grid_.size(layout.col_axis));
-  return ceil_div(ceil_div(rows, grid_.size(layout.row_axis)),
-                  std::clamp(tile_values_ / cols, kFewestTileRows, kMostTileRows));
+  return {ceil_div(rows / std::max<int64_t>(first.experts, 1), parts_on(layout.row_axis)),
+          ceil_div(first.shape.cols, parts_on(layout.col_axis))};
+}
+
+int64_t ParameterTable::tile_count(const MatrixLayout& layout) const {
+  const TensorShape block = largest_block(layout);
+  return ceil_div(block.rows,
+                  std::clamp(tile_values_ / block.cols, kFewestTileRows, kMostTileRows));
 }
 
 std::vector<Tile> ParameterTable::add_matrix(const MatrixLayout& layout) {
@@ -99,9 +104,43 @@ std::vector<Tile> ParameterTable::add_matrix(const MatrixLayout& layout) {
   std::vector<Tile> tiles;
   for (int64_t index = 0; index < count; ++index) {
     const Range rows = tile_rows(stacked_rows(layout.parts), count, index);
-    tiles.push_back({add({.blocks = stacked_blocks(layout.parts, rows, layout.cols)}), rows});
+    Parameter tile{.blocks = stacked_blocks(layout.parts, rows, layout.cols)};
+    if (layout.whole_on) tile.replicated_on = {*layout.whole_on};
+    tiles.push_back({add(std::move(tile)), rows});
   }
   return tiles;
+}
+
+std::vector<ExpertTile> ParameterTable::add_experts(const MatrixLayout& layout) {
+  const int64_t experts = tensors_[layout.parts.front().tensor].experts;
+  const TensorShape block = largest_block(layout);
+  const int64_t most_rows = std::max(tile_values_ / block.cols, kFewestTileRows);
+  const int64_t runs = ceil_div(experts, std::max<int64_t>(most_rows / block.rows, 1));
+  const int64_t cuts = ceil_div(block.rows, most_rows);
+  std::vector<ExpertTile> tiles;
+  for (int64_t run = 0; run < runs; ++run) {
+    const Range own = even_part(experts, runs, run);
+    const std::vector<TensorRows> parts = for_experts(layout.parts, own);
+    for (int64_t cut = 0; cut < cuts; ++cut) {
+      const Range rows = tile_rows(stacked_rows(layout.parts), cuts, cut);
+      const Range stacked = cuts > 1 ? rows : rows.scaled(own.size());
+      tiles.push_back({add({.blocks = stacked_blocks(parts, stacked, layout.cols)}), own, rows});
+    }
+  }
+  return tiles;
+}
+
+std::vector<TensorRows> ParameterTable::for_experts(const std::vector<TensorRows>& parts,
+                                                    Range experts) const {
+  const TensorSpec& first = tensors_[parts.front().tensor];
+  const int64_t rows_of_one = first.shape.rows / first.experts;
+  std::vector<TensorRows> all;
+  for (int64_t expert = experts.begin; expert < experts.end; ++expert) {
+    for (const TensorRows& part : parts) {
+      all.push_back({part.tensor, part.rows.shifted(expert * rows_of_one)});
+    }
+  }
+  return all;
 }
 
 ParameterId ParameterTable::add_vector(const std::vector<TensorRows>& parts,
@@ -113,16 +152,17 @@ ParameterId ParameterTable::add_vector(const std::vector<TensorRows>& parts,
               .partial_on = partial_on});
 }
 
-std::optional<ParameterId> ParameterTable::add_biases(const std::vector<TensorRows>& parts,
-                                                      Axis replicated_on) {
+std::optional<ParameterId> ParameterTable::add_biases(const MatrixLayout& layout) {
   std::vector<TensorRows> biases;
-  for (TensorRows part : parts) {
+  for (TensorRows part : layout.parts) {
     part.tensor.bias = true;
     if (tensors_.contains(part.tensor)) biases.push_back(part);
   }
   if (biases.empty()) return {};
-  TIERCEL_ASSERT(biases.size() == parts.size());
-  return add_vector(biases, {replicated_on});
+  TIERCEL_ASSERT(biases.size() == layout.parts.size());
+  std::vector<Axis> replicated_on{layout.col_axis};
+  if (!layout.splits(layout.row_axis)) replicated_on.push_back(layout.row_axis);
+  return add_vector(biases, std::move(replicated_on));
 }
 
 ParameterId ParameterTable::add_filters(const std::vector<TensorRows>& parts) {
@@ -131,7 +171,18 @@ ParameterId ParameterTable::add_filters(const std::vector<TensorRows>& parts) {
               .replicated_on = {Axis::y}});
 }
 
-ParameterId ParameterTable::add_factor(std::vector<TensorBlock> blocks, Axis shared_on) {
+ParameterId ParameterTable::add_factor(std::vector<TensorBlock> blocks, const MatrixLayout& matrix,
+                                       Factor factor) {
+  const Axis own = factor == Factor::a ? matrix.col_axis : matrix.row_axis;
+  const Axis other = factor == Factor::a ? matrix.row_axis : matrix.col_axis;
+  std::vector<Axis> replicated_on{other};
+  if (!matrix.splits(own)) replicated_on.push_back(own);
+  return add({.blocks = std::move(blocks),
+              .replicated_on = std::move(replicated_on),
+              .partial_on = matrix.split_axis(other)});
+}
+
+ParameterId ParameterTable::add_shared(std::vector<TensorBlock> blocks, Axis shared_on) {
   return add({.blocks = std::move(blocks), .replicated_on = {shared_on}, .partial_on = shared_on});
 }
 

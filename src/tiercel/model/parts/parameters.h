@@ -46,11 +46,25 @@ struct MatrixLayout {
   Axis row_axis = Axis::x;
   Range cols;
   Axis col_axis = Axis::y;
+  /// One of those two whose ranks all have the same rows or columns, and so hold the same block.
+  std::optional<Axis> whole_on;
+
+  bool splits(Axis axis) const { return whole_on != axis; }
+  std::optional<Axis> split_axis(Axis axis) const {
+    return splits(axis) ? std::optional(axis) : std::nullopt;
+  }
 };
 
 struct Tile {
   ParameterId parameter = 0;
   Range rows;  ///< Within the rank's stacked block.
+};
+
+/// The blocks of several experts, or some rows of one that is too large for a tile.
+struct ExpertTile {
+  ParameterId parameter = 0;
+  Range experts;
+  Range rows;  ///< Within one expert's stacked block.
 };
 
 /// The most values in a tile: what the configuration says, or else what suits the model.
@@ -76,16 +90,25 @@ class ParameterTable {
 
   /// Cuts a block into tiles, in a way that depends on the model and the grid alone.
   std::vector<Tile> add_matrix(const MatrixLayout& layout);
+  /// The same for stacks of experts. The `layout` is that of the first expert.
+  std::vector<ExpertTile> add_experts(const MatrixLayout& layout);
+  /// `parts`, which are rows of the first expert, for each of some experts in turn.
+  std::vector<TensorRows> for_experts(const std::vector<TensorRows>& parts, Range experts) const;
   ParameterId add_vector(const std::vector<TensorRows>& parts, std::vector<Axis> replicated_on,
                          std::optional<Axis> partial_on = std::nullopt);
   /// The biases of these stacked matrices, which all have one, or else nothing.
-  std::optional<ParameterId> add_biases(const std::vector<TensorRows>& parts, Axis replicated_on);
+  std::optional<ParameterId> add_biases(const MatrixLayout& layout);
   /// Whole rows of small matrices, stacked, which are split on X and the same all along Y.
   ParameterId add_filters(const std::vector<TensorRows>& parts);
-  /// An adapter's matrix, whole. The ranks along `shared_on` each find a part of its gradient.
-  ParameterId add_factor(std::vector<TensorBlock> blocks, Axis shared_on);
+  /// A rank's block of the A or the B of an adapter on `matrix`, in one piece.
+  ParameterId add_factor(std::vector<TensorBlock> blocks, const MatrixLayout& matrix,
+                         Factor factor);
+  /// One of which the ranks along `shared_on` each find a part of the gradient.
+  ParameterId add_shared(std::vector<TensorBlock> blocks, Axis shared_on);
 
  private:
+  /// Of the first rank, which has the largest, so that ranks with uneven shares agree on tiles.
+  TensorShape largest_block(const MatrixLayout& layout) const;
   int64_t tile_count(const MatrixLayout& layout) const;
   ParameterId add(Parameter parameter);
 

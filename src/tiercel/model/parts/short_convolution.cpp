@@ -9,7 +9,7 @@ namespace tiercel {
 ShortConvolution::ShortConvolution(ParameterTable& table, CacheLayout& cache,
                                    const std::vector<TensorRows>& parts, ActivationKind activation)
     : activation_(activation),
-      bias_(table.add_biases(parts, Axis::y)),
+      bias_(table.add_biases({parts})),
       weights_(table.add_filters(parts)),
       cache_slot_(add_slot(cache, {CacheSlot::Kind::window, table.all()[weights_].cols(),
                                    table.all()[weights_].rows()})) {}
