@@ -30,6 +30,9 @@ struct AttentionConfig final : BodyConfig {
   std::optional<NormConfig> key_norm;
   bool norms_span_heads = false;            ///< Those two go over all heads at once instead.
   std::optional<float> value_norm_epsilon;  ///< Of an RMS norm over each head, without a weight.
+  /// The name of a vector, if there is one, with a further score for each head: as in Sinks. It
+  /// does not go with a `cap`.
+  std::string_view sinks;
 
   Sharing sharing = Sharing::none;
   std::string shared_as;  ///< A layer takes from the last one that gave under this name.
@@ -54,5 +57,6 @@ inline constexpr Role kQueryNorm("query_norm", 6);
 inline constexpr Role kKeyNorm("key_norm", 7);
 inline constexpr Role kAttentionOutput("attention_output", 8);
 inline constexpr Role kAttentionGate("attention_gate");
+inline constexpr Role kAttentionSinks("attention_sinks");
 
 }  // namespace tiercel
