@@ -1,6 +1,7 @@
 #pragma once
 
 #include "tiercel/backend/cpu/workers.h"
+#include "tiercel/backend/expert_operations.h"
 #include "tiercel/backend/operations.h"
 
 /// Puts an item before those of a list in parentheses: `TIERCEL_PREPEND(a, (b, c))` is `(a, b, c)`.
