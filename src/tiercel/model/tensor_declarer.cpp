@@ -13,6 +13,13 @@ TensorDeclarer::TensorDeclarer(const ModelConfig& model, int layer, std::string 
       tensors_(tensors),
       first_(tensors.size()) {}
 
+void TensorDeclarer::block(const BlockConfig& block) {
+  const NormRoles roles = block.body->norm_roles();
+  if (block.norm_before) norm(roles.before, *block.norm_before, hidden());
+  block.body->declare(*this);
+  if (block.norm_after) norm(roles.after, *block.norm_after, hidden());
+}
+
 void TensorDeclarer::projection(Role role, const Projection& projection, TensorShape shape,
                                 Adaptation adaptation) {
   add({.id = {role},

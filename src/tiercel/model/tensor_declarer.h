@@ -16,6 +16,8 @@ class TensorDeclarer {
 
   int64_t hidden() const { return model_.hidden; }
 
+  /// A body's tensors, and those of the norms around it.
+  void block(const BlockConfig& block);
   /// A matrix that may have an adapter, and its bias if it has one.
   void projection(Role role, const Projection& projection, TensorShape shape,
                   Adaptation adaptation = Adaptation::low_rank);

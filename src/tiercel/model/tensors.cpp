@@ -15,12 +15,7 @@ namespace {
 void declare_layer(const ModelConfig& config, int layer, std::vector<TensorSpec>& all) {
   TensorDeclarer tensors(config, layer,
                          fmt::format("{}{}.{}.", config.prefix, config.layers_module, layer), all);
-  for (const BlockConfig& block : config.layers[layer].blocks) {
-    const NormRoles roles = block.body->norm_roles();
-    if (block.norm_before) tensors.norm(roles.before, *block.norm_before, config.hidden);
-    block.body->declare(tensors);
-    if (block.norm_after) tensors.norm(roles.after, *block.norm_after, config.hidden);
-  }
+  for (const BlockConfig& block : config.layers[layer].blocks) tensors.block(block);
   if (const std::string_view name = config.layers[layer].output_scale; !name.empty()) {
     tensors.attribute(output_scale(layer).role, name, 1, {.size = 1});
   }

@@ -1,7 +1,5 @@
 #include "tiercel/optim/gradient_flow.h"
 
-#include "tiercel/model/parts/matmul.h"
-
 namespace tiercel {
 
 GradientFlow::GradientFlow(Program& program, const std::vector<Parameter>& parameters,
@@ -45,15 +43,20 @@ Value GradientFlow::gradient(ParameterId parameter) {
   return shaped(parameter, sum);
 }
 
-void GradientFlow::add_product(ParameterId parameter, Value dy, Value x) {
+void GradientFlow::add_product(ParameterId parameter, Value dy, Value x, const RowGroups& groups) {
   if (parameters_[parameter].frozen) return;
   Value& sum = sums_[parameter];
   const Value addend = sum || program_.groups() > 1 ? gradient(parameter) : Value{};
   // A product that nothing is added to is rounded by the matmul itself.
   const DType rounded = state_.shard(parameter).gradient.dtype;
   if (!sum) sum = with_zero_padding(parameter, options_.single_micro_batch ? rounded : DType::f32);
-  multiply(program_, "weight gradient",
-           {.a = dy, .b = x, .c = shaped(parameter, sum), .transpose_a = true, .addend = addend});
+  multiply(program_, groups.offsets ? "expert weight gradient" : "weight gradient",
+           {.a = dy,
+            .b = x,
+            .c = shaped(parameter, sum),
+            .transpose_a = true,
+            .addend = addend,
+            .groups = groups});
 }
 
 void GradientFlow::round(ParameterId parameter) {

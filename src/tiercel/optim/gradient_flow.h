@@ -4,6 +4,7 @@
 #include <functional>
 #include <vector>
 
+#include "tiercel/model/parts/matmul.h"
 #include "tiercel/optim/sharded_state.h"
 
 namespace tiercel {
@@ -26,7 +27,7 @@ class GradientFlow {
                const ShardedState& state, const Options& options);
 
   Value gradient(ParameterId parameter);
-  void add_product(ParameterId parameter, Value dy, Value x);
+  void add_product(ParameterId parameter, Value dy, Value x, const RowGroups& groups);
   void pause(ParameterId parameter);
   void finish(ParameterId parameter);
   /// In place of `finish`: lets `add` add the last terms to the f32 run that this rank owns.

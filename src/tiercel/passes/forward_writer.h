@@ -24,7 +24,8 @@ class ForwardWriter final : ParameterAccess {
 
   Value weights(ParameterId parameter) override { return weights_.weights(parameter); }
   Value gradient(ParameterId /*parameter*/) override { return {}; }
-  void add_product(ParameterId /*parameter*/, Value /*dy*/, Value /*x*/) override {}
+  void add_product(ParameterId /*parameter*/, Value /*dy*/, Value /*x*/,
+                   const RowGroups& /*groups*/) override {}
   void pause(ParameterId /*parameter*/) override {}
   void finish(ParameterId /*parameter*/) override {}
 

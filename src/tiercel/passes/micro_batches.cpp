@@ -28,12 +28,31 @@ void measure_documents(std::span<const int32_t> positions, std::span<int32_t> le
   }
 }
 
+/// A document has at least two tokens in a row, so only padding ends with position 0.
+int64_t length_without_padding(std::span<const int32_t> positions) {
+  int64_t end = std::ssize(positions);
+  while (end > 0 && positions[end - 1] == 0) --end;
+  return end;
+}
+
+/// The rows of a micro-batch's inputs. The last two may be empty.
+struct PackedRows {
+  RowBuffers tokens;
+  std::span<int32_t> predicting;
+  std::span<int32_t> document_lengths;
+  std::span<int32_t> is_real;
+};
+
 /// Counts and copies the real tokens of some rows. On a GPU all rows get one length, as cuDNN
 /// needs.
 class RealTokens {
  public:
-  RealTokens(Range rows, int64_t row_length, const RowFill& expected, bool on_device)
-      : rows_(rows), row_length_(row_length), on_device_(on_device), lengths_(rows.size()) {
+  RealTokens(Range rows, int64_t row_length, const RowFill& expected, bool on_device, Needed needed)
+      : rows_(rows),
+        row_length_(row_length),
+        on_device_(on_device),
+        needed_(needed),
+        lengths_(rows.size()) {
     // Until there is data, operations can be timed at the expected sizes.
     const auto share_of = [&](double share) {
       return std::max<int64_t>(1, std::llround(share * static_cast<double>(bound())));
@@ -53,15 +72,16 @@ class RealTokens {
     int64_t target_count = 0;
     for (int64_t row = 0; row < rows_.size(); ++row) {
       const RowBuffers given = buffer.read(fill, rows_.begin + row);
-      const int64_t used = used_length(given.targets);
+      const int64_t used = needed_ == Needed::all_tokens ? length_without_padding(given.positions)
+                                                         : used_length(given.targets);
       lengths_[row] = used > 0 && used + kTrailingTokens >= row_length_ ? row_length_ : used;
       target_count += std::ranges::count_if(given.targets, [](int32_t id) { return id >= 0; });
     }
     settle(target_count);
   }
 
-  void write(RowBuffer& buffer, const RowPort& fill, const RowBuffers& packed,
-             std::span<int32_t> predicting, std::span<int32_t> document_lengths) const {
+  void write(RowBuffer& buffer, const RowPort& fill, const PackedRows& rows) const {
+    const auto& [packed, predicting, document_lengths, is_real] = rows;
     for (const std::span all : {packed.ids, packed.targets, predicting}) std::ranges::fill(all, -1);
     int32_t token = 0;
     int64_t target = 0;
@@ -70,6 +90,11 @@ class RealTokens {
       const RowBuffers given = buffer.read(fill, rows_.begin + row);
       if (!document_lengths.empty()) {
         measure_documents(given.positions, document_lengths.subspan(token, lengths_[row]));
+      }
+      if (!is_real.empty()) {
+        const std::span flags = is_real.subspan(token, lengths_[row]);
+        std::ranges::fill(flags, 0);
+        std::ranges::fill(flags.first(length_without_padding(given.positions)), 1);
       }
       for (int64_t place = 0; place < lengths_[row]; ++place, ++token) {
         packed.ids[token] = given.ids[place];
@@ -109,6 +134,7 @@ class RealTokens {
   Range rows_;
   int64_t row_length_;
   bool on_device_;
+  Needed needed_;
   std::vector<int64_t> lengths_;
 };
 
@@ -139,32 +165,40 @@ RowBuffers RowBuffer::read(const RowPort& fill, int64_t row) {
 
 std::vector<MicroBatch> read_micro_batches(Program& program, const GroupLayout& layout,
                                            int64_t row_length, RowFill expected,
-                                           const RowPort& fill, const RotaryTables& rotary) {
+                                           const RowPort& fill, const RotaryTables& rotary,
+                                           Needed needed) {
   // The empty rows that fill up the last groups.
   const double own_share = static_cast<double>(layout.own_rows.size()) /
                            static_cast<double>(layout.groups * layout.rows);
   expected.tokens *= own_share;
   expected.targets *= own_share;
   const bool with_lengths = rotary.vary_up_to(row_length);
+  const bool with_flags = needed == Needed::all_tokens;
+  const int64_t flag_row = with_lengths ? 5 : 4;
   const auto buffer = std::make_shared<RowBuffer>(row_length);
   std::vector<MicroBatch> batches;
   for (int64_t index = 0; index < layout.micro_batches; ++index) {
     const Range rows = layout.micro_batch(index);
     const auto real =
-        std::make_shared<RealTokens>(rows, row_length, expected, program.has_device());
-    const Value all = program.temporary(DType::i32, with_lengths ? 5 : 4, real->bound());
+        std::make_shared<RealTokens>(rows, row_length, expected, program.has_device(), needed);
+    const Value all =
+        program.temporary(DType::i32, with_flags ? flag_row + 1 : flag_row, real->bound());
     const auto part = [&](int64_t row, const Extent& used) {
       return all.slice_rows({row, row + 1}).within(nullptr, &used);
     };
     batches.push_back({part(0, real->tokens), part(1, real->tokens), part(3, real->targets),
                        part(2, real->targets), &real->cuts, index + 1 == layout.micro_batches,
                        rows.begin});
+    if (with_flags) batches.back().is_real = part(flag_row, real->tokens);
     program.count_with([=] { real->count(*buffer, fill); });
     program.compute_on(
         Queue::host, {"read rows"},
         [=](Backend& /*backend*/, Tensor all) {
-          real->write(*buffer, fill, {row_in(all, 0), row_in(all, 1), row_in(all, 2)},
-                      row_in(all, 3), with_lengths ? row_in(all, 4) : std::span<int32_t>());
+          real->write(*buffer, fill,
+                      {{row_in(all, 0), row_in(all, 1), row_in(all, 2)},
+                       row_in(all, 3),
+                       with_lengths ? row_in(all, 4) : std::span<int32_t>(),
+                       with_flags ? row_in(all, flag_row) : std::span<int32_t>()});
         },
         out(all));
     if (with_lengths) rotary.write_for_tokens(program, batches.back(), part(4, real->tokens));

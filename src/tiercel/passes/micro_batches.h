@@ -31,12 +31,16 @@ class RowBuffer {
   std::vector<int32_t> values_;  ///< Empty until it is used: most programs are only planned.
 };
 
+/// What a loss depends on of a row. That of the routers covers every token but the padding.
+enum class Needed : uint8_t { up_to_last_target, all_tokens };
+
 /// The micro-batches of a group, with the operations that write them. Each has room for full rows,
-/// and holds the tokens that its loss depends on, end to end. Its ids past those are -1. It gets
+/// and holds the tokens that are `needed`, end to end. Its ids past those are -1. It gets
 /// rotary tables of its own if those depend on the lengths of its documents.
 std::vector<MicroBatch> read_micro_batches(Program& program, const GroupLayout& layout,
                                            int64_t row_length, RowFill expected,
-                                           const RowPort& fill, const RotaryTables& rotary);
+                                           const RowPort& fill, const RotaryTables& rotary,
+                                           Needed needed = Needed::up_to_last_target);
 
 /// The same for generation, which has no targets, and computes every row in full.
 std::vector<MicroBatch> read_full_rows(Program& program, const GroupLayout& layout,

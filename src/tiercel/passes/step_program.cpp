@@ -108,9 +108,11 @@ class StepWriter final : ParameterAccess, OwnerAccess {
              totals_.slice_cols({1, 2}), owners_look_up(job, recipe)}) {}
 
   void write() {
-    read_inputs();
+    pass_.program.zero(totals_);
+    batches_ = read_group(pass_, job_, layout_, ports_);
     forward();
     backward();
+    report_tallies(pass_, ports_.routers);
     pass_.program.compute_on(
         Queue::host, {"report"},
         [&ports = ports_](Backend& /*backend*/, Tensor totals) {
@@ -122,16 +124,6 @@ class StepWriter final : ParameterAccess, OwnerAccess {
   }
 
  private:
-  void read_inputs() {
-    Program& program = pass_.program;
-    program.zero(totals_);
-    pass_.document_share = job_.fill.document;
-    pass_.rotations = job_.decoder.rotary().write_for_positions(program, job_.row_length);
-    const RowPort fill = std::bind_front(fill_in_group, std::cref(ports_), layout_);
-    batches_ = read_micro_batches(program, layout_, job_.row_length, job_.fill,
-                                  as_looked_up(job_.decoder.config(), fill), job_.decoder.rotary());
-  }
-
   void forward() {
     const Decoder& decoder = job_.decoder;
     begin_stage();
@@ -147,6 +139,7 @@ class StepWriter final : ParameterAccess, OwnerAccess {
         }
       }
     }
+    sum_tallies(pass_);
     begin_stage();
     saved_head_ = decoder.head().forward(pass_, batches_, hidden, recipe_.keep_logits,
                                          totals_.slice_cols({0, 1}));
@@ -157,6 +150,9 @@ class StepWriter final : ParameterAccess, OwnerAccess {
     pass_.program.set_phase(Phase::backward);
     begin_stage();
     dhidden_ = decoder.head().backward(pass_, batches_, saved_head_, &ports_.loss_scale);
+    if (pass_.routers.tallies && decoder.config().router_loss > 0) {
+      apply_router_loss(pass_, ports_.routers);
+    }
     for (const Range run : backward_runs(decoder, recipe_)) {
       begin_stage();
       for (size_t i = 0; i < batches_.size(); ++i) {
@@ -191,8 +187,8 @@ class StepWriter final : ParameterAccess, OwnerAccess {
 
   Value weights(ParameterId parameter) override { return weights_.weights(parameter); }
   Value gradient(ParameterId parameter) override { return gradients_.gradient(parameter); }
-  void add_product(ParameterId parameter, Value dy, Value x) override {
-    gradients_.add_product(parameter, dy, x);
+  void add_product(ParameterId parameter, Value dy, Value x, const RowGroups& groups) override {
+    gradients_.add_product(parameter, dy, x, groups);
   }
   void pause(ParameterId parameter) override { gradients_.pause(parameter); }
   void finish(ParameterId parameter) override { gradients_.finish(parameter); }
@@ -224,6 +220,19 @@ class StepWriter final : ParameterAccess, OwnerAccess {
 };
 
 }  // namespace
+
+std::vector<MicroBatch> read_group(Pass& pass, const TrainingJob& job, const GroupLayout& layout,
+                                   const StepPorts& ports) {
+  const Decoder& decoder = job.decoder;
+  pass.document_share = job.fill.document;
+  pass.rotations = decoder.rotary().write_for_positions(pass.program, job.row_length);
+  pass.routers.balance = &ports.routers.balance;
+  start_tallies(pass, decoder.routers());
+  const RowPort fill = std::bind_front(fill_in_group, std::cref(ports), layout);
+  return read_micro_batches(pass.program, layout, job.row_length, job.fill,
+                            as_looked_up(decoder.config(), fill), decoder.rotary(),
+                            pass.routers.tallies ? Needed::all_tokens : Needed::up_to_last_target);
+}
 
 Program make_step_program(const TrainingJob& job, const Recipe& recipe, StepPorts& ports) {
   Program program = job.new_program(Lifetime::repeating, job.layout(recipe.batching()).groups);

@@ -7,6 +7,7 @@
 #include "tiercel/model/blocks/decoder.h"
 #include "tiercel/optim/sharded_state.h"
 #include "tiercel/passes/micro_batches.h"
+#include "tiercel/passes/router_loss.h"
 
 namespace tiercel {
 
@@ -63,10 +64,15 @@ struct StepPorts {
   float loss_scale = 1;
   bool whole_rows = false;               ///< Whether each row is one document.
   std::optional<PendingUpdate> pending;  ///< The update from the step before.
+  RouterPorts routers;
 
   double loss_sum = 0;          ///< Over this rank's rows so far; the same along X and Y.
   double gradient_squares = 0;  ///< Of the gradients that this rank owns.
 };
+
+/// Starts a pass over the running group of a step, and returns its micro-batches.
+std::vector<MicroBatch> read_group(Pass& pass, const TrainingJob& job, const GroupLayout& layout,
+                                   const StepPorts& ports);
 
 /// One group of a training step, in layer-major order. The first group applies the pending update
 /// during its forward pass, and the backward pass of the last leaves the gradients with their

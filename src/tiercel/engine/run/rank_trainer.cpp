@@ -6,8 +6,10 @@
 
 #include "tiercel/comm/agreement.h"
 #include "tiercel/core/stopwatch.h"
+#include "tiercel/engine/run/router_metrics.h"
 #include "tiercel/model/bounds.h"
 #include "tiercel/optim/learning_rate.h"
+#include "tiercel/passes/census_program.h"
 #include "tiercel/passes/shard_transfer.h"
 #include "tiercel/plan/budget/arena_budget.h"
 
@@ -18,6 +20,8 @@ namespace {
 constexpr int64_t kLongestStreak = 10;
 /// Within a step, ranks wait for each other about this often, to learn whether it is cut short.
 constexpr double kSecondsBetweenMeetings = 2;
+/// Of a step's progress: a forward pass, beside another and a backward pass of twice the work.
+constexpr double kCensusShare = 0.25;
 
 /// Over all ranks, if a step has several. A pass of an evaluation takes no more, so that its
 /// schedule and memory are bounded like a step's.
@@ -55,17 +59,29 @@ RankTrainer::RankTrainer(const Settings& settings, const Hardware& hardware, con
                 settings.batches.row_length, hardware.device != nullptr, settings.fill},
                pins, ports_, hardware.job) {}
 
+bool RankTrainer::has_router_loss() const {
+  return decoder_.routers().layers > 0 && settings_.model.router_loss > 0;
+}
+
 RunPorts RankTrainer::make_ports() {
   RunPorts ports;
-  if (!scorer_) return ports;
-  ports.interludes = {[this](const TrainingJob& job, const Recipe& /*recipe*/) {
-                        return make_update_program(job, ports_.step);
-                      },
-                      [this](TrainingJob job, const Recipe& recipe) {
-                        if (const auto rows = rows_in_a_group(job, recipe))
-                          job.batch_rows = scorer_->even_pass_rows(*rows);
-                        return scorer_->program(job, recipe.micro_batch_rows);
-                      }};
+  if (!scorer_ && !has_router_loss()) return ports;
+  ports.interludes.emplace_back([this](const TrainingJob& job, const Recipe& /*recipe*/) {
+    return make_update_program(job, ports_.step);
+  });
+  if (scorer_) {
+    ports.interludes.emplace_back([this](TrainingJob job, const Recipe& recipe) {
+      if (const auto rows = rows_in_a_group(job, recipe)) {
+        job.batch_rows = scorer_->even_pass_rows(*rows);
+      }
+      return scorer_->program(job, recipe.micro_batch_rows);
+    });
+  }
+  if (has_router_loss()) {
+    ports.interludes.emplace_back([this](const TrainingJob& job, const Recipe& recipe) {
+      return make_census_program(job, recipe.batching(), ports_.step);
+    });
+  }
   return ports;
 }
 
@@ -108,7 +124,19 @@ std::optional<StepMetrics> RankTrainer::step(const Batches& batches, int64_t ind
   ports_.step.fill_row = [&batches, index](int64_t row, const RowBuffers& buffers) {
     batches.fill(index, {row, row + 1}, buffers);
   };
-  run_groups(index + 1, poll);
+  const RouterCount& routers = decoder_.routers();
+  const double router_loss = has_router_loss() ? settings_.model.router_loss : 0;
+  if (router_loss > 0) {
+    ports_.step.routers.balance =
+        static_cast<float>(router_loss * balance_factor(routers, counts.tokens));
+  }
+  if (router_loss > 0 && plan_.schedules.step.program().groups() > 1) {
+    take_census(index + 1, [&](double fraction) { poll(kCensusShare * fraction); });
+    run_groups(index + 1,
+               [&](double fraction) { poll(kCensusShare + (1 - kCensusShare) * fraction); });
+  } else {
+    run_groups(index + 1, poll);
+  }
   if (is_cut_on_any_rank()) {
     ports_.step.pending.reset();
     return std::nullopt;
@@ -119,8 +147,33 @@ std::optional<StepMetrics> RankTrainer::step(const Batches& batches, int64_t ind
   metrics.lr = learning_rate_at(settings_.optimizer, index, batches.steps());
   metrics.tokens = counts.tokens;
   metrics.predicted_seconds = plan_.step_seconds;
+  if (routers.layers > 0) {
+    metrics.routers = router_metrics(routers, counts.tokens, ports_.step.routers.tallies);
+    if (router_loss > 0) metrics.loss += router_loss * metrics.routers->loss;
+  }
   conclude(metrics, batches.steps());
   return metrics;
+}
+
+void RankTrainer::apply_pending_update(const Executor::Poll& poll) {
+  if (ports_.step.pending) {
+    run(plan_.schedules.interludes.front(), 0, [&](double /*fraction*/) { poll(0); });
+  }
+  ports_.step.pending.reset();
+}
+
+void RankTrainer::take_census(int64_t step, const Executor::Poll& poll) {
+  apply_pending_update(poll);
+  ports_.step.routers.loads.assign(decoder_.routers().experts, 0);
+  const int64_t groups = groups_with_rows();
+  for (int64_t group = 0; group < groups; ++group) {
+    if (is_cut_on_any_rank()) return cutter_.cut();
+    ports_.step.group = group;
+    const auto in_group = [&](double fraction) {
+      poll((static_cast<double>(group) + fraction) / static_cast<double>(groups));
+    };
+    run(plan_.schedules.interludes.back(), step, std::cref(in_group), nullptr, &cutter_);
+  }
 }
 
 void RankTrainer::run_groups(int64_t step, const Executor::Poll& poll) {
@@ -189,12 +242,10 @@ void RankTrainer::conclude(StepMetrics& metrics, int64_t steps) {
 std::optional<Evaluation> RankTrainer::evaluate(const Executor::Poll& poll,
                                                 const std::function<bool()>& is_unwanted) {
   const Stopwatch watch;
-  const Schedule& update = plan_.schedules.interludes.at(0);
   const Schedule& score = plan_.schedules.interludes.at(1);
   const auto run_pass = [&](const Executor::Poll& in_pass) {
     if (on_any_rank(hardware_.job, cutter_.is_cut() || is_unwanted())) return false;
-    if (ports_.step.pending) run(update, 0, [&](double /*fraction*/) { in_pass(0); });
-    ports_.step.pending.reset();
+    apply_pending_update(in_pass);
     run(score, 0, in_pass, nullptr, &cutter_);
     return true;
   };

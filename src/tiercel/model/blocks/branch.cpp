@@ -3,22 +3,13 @@
 #include "tiercel/model/parts/elementwise.h"
 
 namespace tiercel {
-namespace {
-
-std::optional<Normalization> optional_norm(ParameterTable& table, TensorId tensor,
-                                           const std::optional<NormConfig>& config) {
-  if (!config) return {};
-  return Normalization::over_hidden(table, tensor, *config);
-}
-
-}  // namespace
 
 Branch::Branch(Assembly& assembly, const BlockConfig& config, int layer)
-    : norm_before_(optional_norm(assembly.parameters, {config.body->norm_roles().before, layer},
-                                 config.norm_before)),
+    : norm_before_(Normalization::over_hidden(
+          assembly.parameters, {config.body->norm_roles().before, layer}, config.norm_before)),
       body_(config.body->build(assembly, layer)),
-      norm_after_(optional_norm(assembly.parameters, {config.body->norm_roles().after, layer},
-                                config.norm_after)),
+      norm_after_(Normalization::over_hidden(
+          assembly.parameters, {config.body->norm_roles().after, layer}, config.norm_after)),
       scale_(config.scale) {}
 
 void Branch::prepare(const Pass& pass, const MicroBatch& batch, Value x, Saved& saved) const {
@@ -73,7 +64,7 @@ void Branch::add_input_gradient(const Pass& pass, const MicroBatch& batch, Value
   if (norm_before_) {
     norm_before_->backward(pass, batch, x, saved.normalized.stats, dnormalized, dx, dx);
   } else {
-    add_residual(pass.program, pass.program.converted(dnormalized, DType::f32), dx);
+    add_residual(pass.program, dnormalized, dx);
   }
 }
 

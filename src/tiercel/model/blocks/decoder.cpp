@@ -17,7 +17,8 @@ Decoder::Decoder(const ModelConfig& config, const Grid& grid, Assembly&& assembl
       head_(assembly.parameters, embedding_),
       parameters_(assembly.parameters.all()),
       rotary_(std::move(assembly.rotary)),
-      cache_(std::move(assembly.cache)) {
+      cache_(std::move(assembly.cache)),
+      routers_(assembly.routers) {
   end_stage(assembly);
   if (!config.tied_embeddings) return;
   if (const auto rows = head_.projection().trained.parameter()) stages_.back().push_back(*rows);

@@ -19,6 +19,7 @@ class Decoder {
   const std::vector<Parameter>& parameters() const { return parameters_; }
   const RotaryTables& rotary() const { return rotary_; }
   const CacheLayout& cache() const { return cache_; }
+  const RouterCount& routers() const { return routers_; }
 
   const Embedding& embedding() const { return embedding_; }
   const std::vector<ResidualBlock>& blocks() const { return blocks_; }
@@ -52,6 +53,7 @@ class Decoder {
   std::vector<Parameter> parameters_;
   RotaryTables rotary_;
   CacheLayout cache_;
+  RouterCount routers_;
 };
 
 }  // namespace tiercel

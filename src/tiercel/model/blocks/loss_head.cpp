@@ -162,7 +162,7 @@ std::vector<Value> LossHead::backward(const Pass& pass, std::span<const MicroBat
                 .b = projection_.weights(pass, tile),
                 .c = gradients[i],
                 .addend = index == 0 ? Value{} : gradients[i]});
-      pass.parameters.add_product(parameter, dlogits, saved[i].normalized.y);
+      pass.parameters.add_product(parameter, dlogits, saved[i].normalized.y, {});
       projection_.trained.add_head_gradient(pass, projection_.first_id + tile.rows.begin, dlogits,
                                             saved[i].normalized.y);
     }

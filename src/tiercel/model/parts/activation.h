@@ -5,12 +5,13 @@
 namespace tiercel {
 
 /// f(x), times the optional `multiplier`.
-inline Value activated(Program& program, ActivationKind kind, Value x, Value multiplier) {
+inline Value activated(Program& program, ActivationKind kind, Value x, Value multiplier,
+                       Clamping clamping = {}) {
   const Value y = program.temporary_like(x, x.dtype, x.cols);
   program.compute(
       {"activation"},
-      [kind](Backend& backend, Tensor x, Tensor multiplier, Tensor y) {
-        backend.activate({kind, x, multiplier}, y);
+      [kind, clamping](Backend& backend, Tensor x, Tensor multiplier, Tensor y) {
+        backend.activate({kind, x, multiplier, clamping}, y);
       },
       in(x), in(multiplier), out(y));
   return y;
@@ -18,11 +19,11 @@ inline Value activated(Program& program, ActivationKind kind, Value x, Value mul
 
 /// Overwrites `x` and `multiplier` with their gradients.
 inline void activate_backward(Program& program, ActivationKind kind, Value x, Value multiplier,
-                              Value dy) {
+                              Value dy, Clamping clamping = {}) {
   program.compute(
       {"activation gradient"},
-      [kind](Backend& backend, Tensor x, Tensor multiplier, Tensor dy) {
-        backend.activate_backward({kind, x, multiplier}, dy);
+      [kind, clamping](Backend& backend, Tensor x, Tensor multiplier, Tensor dy) {
+        backend.activate_backward({kind, x, multiplier, clamping}, dy);
       },
       inout(x), inout(multiplier), in(dy));
 }

@@ -70,12 +70,12 @@ Value Adapter::add_input_gradient(const Pass& pass, Value dy, Value dx) const {
 
 void Adapter::add_weight_gradients(const Pass& pass, const MicroBatch& batch, Value x, Value dy,
                                    Value dreduced) const {
-  pass.parameters.add_product(a_, dreduced, x);
+  pass.parameters.add_product(a_, dreduced, x, {});
   if (batch.last) pass.parameters.finish(a_);
   const Value reduced = reduce(pass, x);
   for (const Module& module : modules_) {
     pass.parameters.add_product(module.b, dy.slice_cols(module.outputs),
-                                reduced.slice_cols(module.reduced));
+                                reduced.slice_cols(module.reduced), {});
     if (batch.last) pass.parameters.finish(module.b);
   }
 }

@@ -81,15 +81,12 @@ Value Linear::backward(const Pass& pass, const MicroBatch& batch, Value x, Value
   // This sum travels while the weight gradients are multiplied.
   if (output_axis_) pass.program.all_reduce("sum input gradients", *output_axis_, dx);
   for (const Tile& tile : tiles_) {
-    pass.parameters.add_product(tile.parameter, dy.slice_cols(tile.rows), x);
+    pass.parameters.add_product(tile.parameter, dy.slice_cols(tile.rows), x, {});
     if (batch.last) pass.parameters.finish(tile.parameter);
   }
   if (adapter_) adapter_.add_weight_gradients(pass, batch, x, dy, dreduced);
   if (const Value dbias = bias_ ? pass.parameters.gradient(*bias_) : Value{}) {
-    pass.program.compute(
-        {"bias gradient"},
-        [](Backend& backend, Tensor source, Tensor sums) { backend.add_column_sums(source, sums); },
-        in(dy), inout(dbias));
+    add_column_sums(pass.program, "bias gradient", dy, dbias);
     if (batch.last) pass.parameters.finish(*bias_);
   }
   return dx;

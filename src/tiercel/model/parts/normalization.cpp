@@ -14,6 +14,12 @@ Normalization Normalization::over_hidden(ParameterTable& table, TensorId tensor,
   return norm;
 }
 
+std::optional<Normalization> Normalization::over_hidden(ParameterTable& table, TensorId tensor,
+                                                        const std::optional<NormConfig>& config) {
+  if (!config) return {};
+  return over_hidden(table, tensor, *config);
+}
+
 Normalization Normalization::over_heads(ParameterTable& table, TensorId tensor,
                                         const NormConfig& config) {
   TIERCEL_ASSERT(config.kind == NormKind::rms);

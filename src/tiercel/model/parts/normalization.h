@@ -17,6 +17,9 @@ class Normalization {
   /// Over the hidden axis, which is split on Y.
   static Normalization over_hidden(ParameterTable& table, TensorId tensor,
                                    const NormConfig& config);
+  /// The same, if there is one.
+  static std::optional<Normalization> over_hidden(ParameterTable& table, TensorId tensor,
+                                                  const std::optional<NormConfig>& config);
   /// Over each of the heads, which are split on X.
   static Normalization over_heads(ParameterTable& table, TensorId tensor, const NormConfig& config);
   /// The same without a weight.

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "tiercel/model/parts/matmul.h"
 #include "tiercel/model/parts/parameters.h"
 #include "tiercel/program/program.h"
 
@@ -22,8 +23,9 @@ class ParameterAccess {
   virtual Value weights(ParameterId parameter) = 0;
   /// The f32 gradient so far, to be added to.
   virtual Value gradient(ParameterId parameter) = 0;
-  /// Adds dyᵀ · x to the gradient, once for each micro-batch.
-  virtual void add_product(ParameterId parameter, Value dy, Value x) = 0;
+  /// Adds dyᵀ · x to the gradient, once for each micro-batch. A tile of experts has a product for
+  /// each of its `groups`, and any other has none of those.
+  virtual void add_product(ParameterId parameter, Value dy, Value x, const RowGroups& groups) = 0;
   /// Says that no more is added to the gradient until much later in the step.
   virtual void pause(ParameterId parameter) = 0;
   /// Says that the gradient is complete.
@@ -54,6 +56,7 @@ struct MicroBatch {
   /// If there are any, these replace the tables of the Pass, and have a row for each token.
   std::vector<Value> rotations;
   Value rotation_rows;  ///< 0, 1, 2 and so on.
+  Value is_real;        ///< As in Routing, where routers count.
   std::shared_ptr<Handovers> handovers = std::make_shared<Handovers>();
 
   /// At most.
@@ -65,6 +68,13 @@ inline Value row_for_each(Program& program, Value entries, DType dtype, int64_t 
   return program.temporary_like({.rows = entries.cols, .used_rows = entries.used_cols}, dtype,
                                 cols);
 }
+
+/// How a model's routers take part in the load-balancing loss.
+struct RouterAccess {
+  Value tallies;  ///< If they count: a row of sums for each.
+  Value loads;    ///< As in RoutingGradients, like the next, which is read when the step runs.
+  const float* balance = nullptr;
+};
 
 /// What all blocks share while they write one step into a program.
 struct Pass {
@@ -78,6 +88,7 @@ struct Pass {
   const SequenceCache* cache = nullptr;
   bool extends_cache = false;
   double document_share = 1;  ///< As in RowFill.
+  RouterAccess routers;
 };
 
 }  // namespace tiercel

@@ -1,0 +1,153 @@
+#include "tiercel/model/parts/expert_linear.h"
+
+#include <utility>
+
+#include "tiercel/model/lora.h"
+
+namespace tiercel {
+
+ExpertLinear ExpertLinear::from_hidden(ParameterTable& table, std::vector<TensorRows> parts) {
+  return {table, {std::move(parts), Axis::x, table.hidden(), Axis::y}};
+}
+
+ExpertLinear ExpertLinear::to_hidden(ParameterTable& table, TensorId matrices, Range inputs) {
+  return {table, {{{matrices, table.hidden()}}, Axis::y, inputs, Axis::x}};
+}
+
+ExpertLinear::ExpertLinear(ParameterTable& table, const MatrixLayout& layout)
+    : opens_(layout.col_axis == Axis::y),
+      experts_{0, table.tensors()[layout.parts.front().tensor].experts},
+      bias_(opens_ ? table.add_biases({table.for_experts(layout.parts, experts_)}) : std::nullopt),
+      tiles_(table.add_experts(layout)),
+      factors_(add_factors(table, layout)) {}
+
+std::optional<ExpertLinear::Factors> ExpertLinear::add_factors(ParameterTable& table,
+                                                               const MatrixLayout& layout) const {
+  const ModelConfig& config = table.config();
+  const TensorId first = layout.parts.front().tensor;
+  if (!is_adapted(config, first)) return {};
+  const int64_t rank = config.lora.rank;
+  const TensorSpec a = factor_of(table.tensors()[first], Factor::a, rank);
+  std::vector<TensorBlock> b_blocks;
+  for (TensorRows part : table.for_experts(layout.parts, experts_)) {
+    TIERCEL_ASSERT(is_adapted(config, part.tensor));
+    part.tensor.factor = Factor::b;
+    b_blocks.push_back({part.tensor, part.rows, {0, rank}});
+  }
+  return Factors{
+      table.add_factor({{a.id, {0, experts_.size() * rank}, layout.cols}}, layout, Factor::a),
+      table.add_factor(std::move(b_blocks), layout, Factor::b), rank, config.lora.scale()};
+}
+
+RowGroups ExpertLinear::groups(Value offsets, Range experts) const {
+  return {offsets.slice_cols({experts.begin, experts.end + 1}),
+          static_cast<double>(experts.size()) / static_cast<double>(experts_.size())};
+}
+
+Value ExpertLinear::forward(const Pass& pass, Value x, Value offsets) const {
+  Program& program = pass.program;
+  const Value y = program.temporary_like(x, pass.dtype, tiles_.back().rows.end);
+  Value biases =
+      bias_ ? pass.parameters.weights(*bias_).reshaped(experts_.size(), y.cols) : Value{};
+  // The ranks' partial outputs are summed, so just one of them adds the biases.
+  if (program.grid().index(Axis::y) != 0) biases = {};
+  for (const ExpertTile& tile : tiles_) {
+    multiply(program, "experts",
+             {.a = x,
+              .b = pass.parameters.weights(tile.parameter),
+              .c = y.slice_cols(tile.rows),
+              .transpose_b = true,
+              .bias = biases.slice_rows(tile.experts).slice_cols(tile.rows),
+              .groups = groups(offsets, tile.experts)});
+  }
+  if (factors_) {
+    const Value reduced = reduce(pass, x, offsets);
+    multiply(program, "expert adapter output",
+             {.a = reduced,
+              .b = pass.parameters.weights(factors_->b),
+              .c = y,
+              .transpose_b = true,
+              .addend = y,
+              .groups = {offsets}});
+  }
+  if (opens_) program.all_reduce("sum outputs", Axis::y, y);
+  return y;
+}
+
+Value ExpertLinear::reduce(const Pass& pass, Value x, Value offsets) const {
+  const Value reduced = pass.program.temporary_like(x, pass.dtype, factors_->rank);
+  multiply(pass.program, "expert adapter input",
+           {.a = x,
+            .b = pass.parameters.weights(factors_->a),
+            .c = reduced,
+            .transpose_b = true,
+            .scale = factors_->scale,
+            .groups = {offsets}});
+  return reduced;
+}
+
+Value ExpertLinear::backward(const Pass& pass, const MicroBatch& batch, Value x, Value offsets,
+                             Value dy) const {
+  Program& program = pass.program;
+  const bool sums_over_tiles = tiles_.back().rows.begin > 0;
+  const Value sums = program.temporary_like(dy, sums_over_tiles ? DType::f32 : pass.dtype, x.cols);
+  for (const ExpertTile& tile : tiles_) {
+    const RowGroups own = groups(offsets, tile.experts);
+    multiply(program, "expert input gradient",
+             {.a = dy.slice_cols(tile.rows),
+              .b = pass.parameters.weights(tile.parameter),
+              .c = sums,
+              .addend = tile.rows.begin == 0 ? Value{} : sums,
+              .groups = own});
+  }
+  const Value dreduced = factors_ ? add_adapter_gradient(pass, dy, offsets, sums) : Value{};
+  const Value dx = program.converted(sums, pass.dtype);
+  // This sum travels while the weight gradients are multiplied.
+  if (!opens_) program.all_reduce("sum input gradients", Axis::y, dx);
+  add_weight_gradients(pass, batch, x, offsets, dy, dreduced);
+  return dx;
+}
+
+Value ExpertLinear::add_adapter_gradient(const Pass& pass, Value dy, Value offsets,
+                                         Value dx) const {
+  const Value dreduced = pass.program.temporary_like(dy, pass.dtype, factors_->rank);
+  multiply(pass.program, "expert adapter output gradient",
+           {.a = dy,
+            .b = pass.parameters.weights(factors_->b),
+            .c = dreduced,
+            .scale = factors_->scale,
+            .groups = {offsets}});
+  multiply(pass.program, "expert adapter input gradient",
+           {.a = dreduced,
+            .b = pass.parameters.weights(factors_->a),
+            .c = dx,
+            .addend = dx,
+            .groups = {offsets}});
+  return dreduced;
+}
+
+void ExpertLinear::add_weight_gradients(const Pass& pass, const MicroBatch& batch, Value x,
+                                        Value offsets, Value dy, Value dreduced) const {
+  const auto add = [&](ParameterId parameter, Value left, Value right, Range experts) {
+    pass.parameters.add_product(parameter, left, right, groups(offsets, experts));
+    if (batch.last) pass.parameters.finish(parameter);
+  };
+  for (const ExpertTile& tile : tiles_) {
+    add(tile.parameter, dy.slice_cols(tile.rows), x, tile.experts);
+  }
+  if (factors_) {
+    add(factors_->a, dreduced, x, experts_);
+    add(factors_->b, dy, reduce(pass, x, offsets), experts_);
+  }
+  if (const Value dbiases = bias_ ? pass.parameters.gradient(*bias_) : Value{}) {
+    pass.program.compute(
+        {"expert bias gradient"},
+        [](Backend& backend, Tensor source, Tensor offsets, Tensor sums) {
+          backend.add_group_sums(source, offsets, sums);
+        },
+        in(dy), in(offsets), inout(dbiases.reshaped(experts_.size(), dy.cols)));
+    if (batch.last) pass.parameters.finish(*bias_);
+  }
+}
+
+}  // namespace tiercel

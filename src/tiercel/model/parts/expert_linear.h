@@ -1,0 +1,50 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "tiercel/model/parts/pass.h"
+
+namespace tiercel {
+
+/// A Linear for each expert, on the rows that chose it. `offsets` are those of RoutedRows. It sums
+/// over Y itself. Sums over X are the caller's, who can first add up each token's rows.
+class ExpertLinear {
+ public:
+  /// As in Linear. The `parts` are rows of the first expert.
+  static ExpertLinear from_hidden(ParameterTable& table, std::vector<TensorRows> parts);
+  /// It leaves out the biases, which the caller can add for less to the sum of a token's rows.
+  static ExpertLinear to_hidden(ParameterTable& table, TensorId matrices, Range inputs);
+
+  Value forward(const Pass& pass, Value x, Value offsets) const;
+  /// Adds to the gradients of the parameters, and returns that of `x`.
+  Value backward(const Pass& pass, const MicroBatch& batch, Value x, Value offsets, Value dy) const;
+
+ private:
+  /// As an Adapter, with an A and a B for each expert. The stacked matrices share the A.
+  struct Factors {
+    ParameterId a = 0;
+    ParameterId b = 0;
+    int64_t rank = 0;
+    float scale = 1;
+  };
+
+  ExpertLinear(ParameterTable& table, const MatrixLayout& layout);
+
+  std::optional<Factors> add_factors(ParameterTable& table, const MatrixLayout& layout) const;
+  RowGroups groups(Value offsets, Range experts) const;
+  /// scale · x · Aᵀ
+  Value reduce(const Pass& pass, Value x, Value offsets) const;
+  /// Adds the adapter's term to `dx`, and returns the gradient of x · Aᵀ.
+  Value add_adapter_gradient(const Pass& pass, Value dy, Value offsets, Value dx) const;
+  void add_weight_gradients(const Pass& pass, const MicroBatch& batch, Value x, Value offsets,
+                            Value dy, Value dreduced) const;
+
+  bool opens_;  ///< Whether it is its inputs that are split on Y.
+  Range experts_;
+  std::optional<ParameterId> bias_;
+  std::vector<ExpertTile> tiles_;
+  std::optional<Factors> factors_;
+};
+
+}  // namespace tiercel
