@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <cmath>
+#include <nlohmann/json.hpp>
 #include <string>
 
 namespace tiercel {
@@ -22,6 +23,15 @@ ActivationKind read_activation(const JsonObject& settings, std::string_view key,
 
 float read_multiplier(const JsonObject& settings, std::string_view key) {
   return static_cast<float>(settings.number(key, 1e-6, 1e6, 1));
+}
+
+std::string_view choose_alias(const JsonObject& settings, std::string_view key,
+                              std::string_view alias) {
+  if (alias.empty() || !settings.has(alias)) return key;
+  if (settings.has(key) && settings.value().at(key) != settings.value().at(alias)) {
+    settings.refuse(alias, fmt::format("but {} means the same, and differs. Remove one.", key));
+  }
+  return alias;
 }
 
 void warn_of_dropout(const JsonObject& settings, std::initializer_list<std::string_view> keys,

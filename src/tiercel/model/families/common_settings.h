@@ -24,6 +24,10 @@ ActivationKind read_activation(const JsonObject& settings, std::string_view key,
 /// A positive factor, which is 1 if the key is absent.
 float read_multiplier(const JsonObject& settings, std::string_view key);
 
+/// The one of two names for a setting that the file uses. Refuses it if they disagree.
+std::string_view choose_alias(const JsonObject& settings, std::string_view key,
+                              std::string_view alias);
+
 void warn_of_dropout(const JsonObject& settings, std::initializer_list<std::string_view> keys,
                      double fallback, ModelConfig& model);
 

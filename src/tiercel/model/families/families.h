@@ -13,17 +13,22 @@
   FAMILY(gpt2, "GPT2LMHeadModel")                         \
   FAMILY(gpt_neox, "GPTNeoXForCausalLM")                  \
   FAMILY(granite, "GraniteForCausalLM")                   \
+  FAMILY(granitemoe, "GraniteMoeForCausalLM")             \
   FAMILY(lfm2, "Lfm2ForCausalLM")                         \
   FAMILY(llama, "LlamaForCausalLM")                       \
   FAMILY(ministral3, "Ministral3ForCausalLM")             \
   FAMILY(mistral, "MistralForCausalLM")                   \
+  FAMILY(mixtral, "MixtralForCausalLM")                   \
   FAMILY(olmo2, "Olmo2ForCausalLM")                       \
   FAMILY(olmo3, "Olmo3ForCausalLM")                       \
   FAMILY(phi3, "Phi3ForCausalLM")                         \
   FAMILY(qwen2, "Qwen2ForCausalLM")                       \
   FAMILY(qwen2_5_vl_text, "")                             \
   FAMILY(qwen3, "Qwen3ForCausalLM")                       \
+  FAMILY(qwen3_5_moe_text, "Qwen3_5MoeForCausalLM")       \
   FAMILY(qwen3_5_text, "Qwen3_5ForCausalLM")              \
+  FAMILY(qwen3_moe, "Qwen3MoeForCausalLM")                \
+  FAMILY(qwen3_next, "Qwen3NextForCausalLM")              \
   FAMILY(qwen3_vl_text, "")                               \
   FAMILY(smollm3, "SmolLM3ForCausalLM")
 

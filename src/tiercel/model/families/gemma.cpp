@@ -73,8 +73,7 @@ ModelConfig configure_gemma3_text(const JsonObject& settings) {
     settings.refuse("attn_logit_softcapping", "but Gemma 3 caps no scores. Set it to null.");
   }
   llama.attention.scale = read_gemma_scale(settings);
-  llama.attention.query_norm = llama.norm("self_attn.q_norm");
-  llama.attention.key_norm = llama.norm("self_attn.k_norm");
+  llama.add_head_norms();
   const LayerRotations rotations(settings, {.theta_key = "rope_local_base_freq"}, {.theta = 1e6});
   const int64_t interval = settings.integer("sliding_window_pattern", 1, INT32_MAX, 6);
   for (const int64_t window : place_windows(settings, llama.layers, read_window(settings, 4096),

@@ -5,10 +5,12 @@
 #include <string>
 #include <vector>
 
+#include "tiercel/model/blocks/branch_sum.h"
 #include "tiercel/model/blocks/layer_input_gate.h"
 #include "tiercel/model/families/families.h"
 #include "tiercel/model/families/gemma_parts.h"
 #include "tiercel/model/families/layer_rotations.h"
+#include "tiercel/model/families/mixture_parts.h"
 
 namespace tiercel {
 namespace {
@@ -66,8 +68,7 @@ void share_gemma4_keys(const JsonObject& settings, std::vector<AttentionConfig>&
 std::vector<AttentionConfig> read_gemma4_attention(const JsonObject& settings, LlamaParts& llama,
                                                    int64_t default_window) {
   llama.attention.scale = 1;
-  llama.attention.query_norm = llama.norm("self_attn.q_norm");
-  llama.attention.key_norm = llama.norm("self_attn.k_norm");
+  llama.add_head_norms();
   llama.attention.value_norm_epsilon = llama.model.head.norm.epsilon;
   AttentionConfig full = llama.attention;
   const bool keys_are_values = settings.flag("attention_k_eq_v", false);
@@ -106,11 +107,6 @@ LlamaParts read_gemma4(const JsonObject& settings, int64_t max_positions, int64_
     settings.refuse("use_bidirectional_attention",
                     "which is not implemented. Use a model with causal attention.");
   }
-  if (settings.flag("enable_moe_block", false)) {
-    settings.refuse("enable_moe_block",
-                    "but experts are not implemented. Use a dense Gemma 4, or train this one in "
-                    "PyTorch with tiercel.torch.AdamW, which takes any model.");
-  }
   // Releases give the sizes of parts that they do not have.
   settings.pass_over(
       {"num_experts", "top_k_experts", "moe_intermediate_size", "vocab_size_per_layer_input"});
@@ -134,6 +130,26 @@ LlamaParts read_gemma4(const JsonObject& settings, int64_t max_positions, int64_
     llama.model.layers.back().output_scale = "layer_scalar";
   }
   return llama;
+}
+
+/// Experts beside each layer's MLP. The norm that followed the MLP now follows their sum.
+void add_gemma4_experts(const JsonObject& settings, LlamaParts& llama) {
+  ExpertsConfig experts =
+      read_experts(settings, {.router_loss = 0, .chosen_key = "top_k_experts"}, llama);
+  name_stacked_experts(experts, "experts.gate_up_proj", "experts.down_proj");
+  experts.router.projection = {"router.proj"};
+  experts.router.norm = llama.norm("router.scale");
+  experts.router.expert_scales = "router.per_expert_scale";
+  experts.norm = llama.norm("pre_feedforward_layernorm_2");
+  refuse_other_routing(settings, experts);
+  const BlockConfig sparse{.norm_after = llama.norm("post_feedforward_layernorm_2")};
+  for (LayerConfig& layer : llama.model.layers) {
+    BlockConfig& block = layer.blocks.back();
+    BranchSumConfig sum;
+    sum.branches = {block, sparse.around(experts)};
+    sum.branches.front().norm_after = llama.norm("post_feedforward_layernorm_1");
+    block = BlockConfig{.norm_after = block.norm_after}.around(sum);
+  }
 }
 
 void add_layer_inputs(const JsonObject& settings, LlamaParts& llama) {
@@ -162,6 +178,7 @@ void add_layer_inputs(const JsonObject& settings, LlamaParts& llama) {
 
 ModelConfig configure_gemma4_text(const JsonObject& settings) {
   LlamaParts llama = read_gemma4(settings, 131072, 512);
+  if (settings.flag("enable_moe_block", false)) add_gemma4_experts(settings, llama);
   add_layer_inputs(settings, llama);
   return llama.finish();
 }
@@ -170,6 +187,9 @@ ModelConfig configure_gemma4_unified_text(const JsonObject& settings) {
   if (settings.is_set("hidden_size_per_layer_input")) {
     settings.refuse("hidden_size_per_layer_input",
                     "but this family has no such inputs. Set it to 0.");
+  }
+  if (settings.flag("enable_moe_block", false)) {
+    settings.refuse("enable_moe_block", "but this family has no experts. Set it to false.");
   }
   return read_gemma4(settings, 262144, 1024).finish();
 }

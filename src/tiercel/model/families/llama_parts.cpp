@@ -75,6 +75,11 @@ void LlamaParts::set_mlp_biases(bool bias) {
   if (mlp.gate) mlp.gate->bias = bias;
 }
 
+void LlamaParts::add_head_norms() {
+  attention.query_norm = norm("self_attn.q_norm");
+  attention.key_norm = norm("self_attn.k_norm");
+}
+
 void LlamaParts::add_layer() {
   model.layers.push_back({{attention_block.around(attention), mlp_block.around(mlp)}});
 }

@@ -26,6 +26,8 @@ struct LlamaParts {
   NormConfig norm(std::string_view module) const;
   void set_attention_biases(bool of_inputs, bool of_output);
   void set_mlp_biases(bool bias);
+  /// Gives attention a norm of its queries and one of its keys.
+  void add_head_norms();
   /// Gives the model a layer of the parts as they are now.
   void add_layer();
   /// The model, with as many more such layers as it lacks.

@@ -12,8 +12,7 @@ LlamaParts read_olmo_parts(const JsonObject& settings, const std::optional<RopeD
   read_attention_bias(settings, llama);
   llama.attention_block = {.norm_after = llama.norm("post_attention_layernorm")};
   llama.mlp_block = {.norm_after = llama.norm("post_feedforward_layernorm")};
-  llama.attention.query_norm = llama.norm("self_attn.q_norm");
-  llama.attention.key_norm = llama.norm("self_attn.k_norm");
+  llama.add_head_norms();
   llama.attention.norms_span_heads = true;
   return llama;
 }

@@ -1,7 +1,10 @@
 #include <fmt/core.h>
 
+#include <nlohmann/json.hpp>
+
 #include "tiercel/model/families/families.h"
-#include "tiercel/model/families/llama_parts.h"
+#include "tiercel/model/families/mixture_parts.h"
+#include "tiercel/model/families/unread_settings.h"
 
 namespace tiercel {
 namespace {
@@ -30,8 +33,7 @@ ModelConfig with_qwen_windows(const JsonObject& settings, LlamaParts& llama,
 
 void read_qwen3_attention(const JsonObject& settings, LlamaParts& llama) {
   read_attention_bias(settings, llama);
-  llama.attention.query_norm = llama.norm("self_attn.q_norm");
-  llama.attention.key_norm = llama.norm("self_attn.k_norm");
+  llama.add_head_norms();
 }
 
 /// The text model of a Qwen-VL may be saved as a plain Qwen, where absent keys mean other sizes.
@@ -61,6 +63,27 @@ ModelConfig configure_qwen3(const JsonObject& settings) {
   LlamaParts llama = read_qwen_parts(settings, 128);
   read_qwen3_attention(settings, llama);
   return with_qwen_windows(settings, llama);
+}
+
+ModelConfig configure_qwen3_moe(const JsonObject& settings) {
+  LlamaParts llama = read_llama_parts(settings, {.vocabulary = 151936,
+                                                 .hidden = 2048,
+                                                 .mlp = 6144,
+                                                 .layers = 24,
+                                                 .kv_heads = 4,
+                                                 .max_positions = 32768});
+  read_qwen3_attention(settings, llama);
+  allow_repeated(settings, "use_qk_norm", true);
+  if (settings.flag("use_sliding_window", false)) {
+    llama.attention.window = read_window(settings, 4096);  // In all layers, unlike Qwen3.
+  } else {
+    settings.pass_over({"sliding_window", "max_window_layers"});
+  }
+  ExpertsConfig experts = read_experts(
+      settings, {.count = 128, .chosen = 8, .width = 768, .count_alias = "num_local_experts"},
+      llama);
+  experts.router.rule.renormalize = settings.flag("norm_topk_prob", false);
+  return finish_with_experts(settings, llama, experts, read_sparse_layers(settings));
 }
 
 ModelConfig configure_qwen2_5_vl_text(const JsonObject& settings) {

@@ -32,6 +32,10 @@ constexpr auto kImageRopeKeys =
 
 bool is_among(std::string_view key, const auto& keys) { return std::ranges::count(keys, key) > 0; }
 
+const char* parameters_key(const JsonObject& settings) {
+  return settings.is_set("rope_scaling") ? "rope_scaling" : "rope_parameters";
+}
+
 bool is_read(std::string_view key, const RopeType& type, const RopeDefaults& defaults) {
   return is_among(key, type.keys) || is_among(key, kImageRopeKeys) ||
          (defaults.grows_queries && (key == kGrowthKey || key == kLimitKey));
@@ -137,7 +141,9 @@ void spell_out(const JsonObject& settings, const RopeType& type, const RopeInput
     scaling[kShareKey] = inputs.share;
   }
   keys[std::string(defaults.theta_key)] = nlohmann::json(inputs.theta).dump();
-  keys["rope_scaling"] = type.name == "default" && scaling.size() == 1 ? "null" : scaling.dump();
+  const bool is_implied =
+      type.name == "default" && scaling.size() == 1 && defaults.parameters == "{}";
+  keys["rope_scaling"] = is_implied ? "null" : scaling.dump();
 
   if (!settings.contains("rope_parameters")) return;
   scaling["rope_type"] = type.name;
@@ -151,7 +157,7 @@ void spell_out(const JsonObject& settings, const RopeType& type, const RopeInput
 RotaryConfig read_rotary(const JsonObject& settings, const RopeDefaults& defaults, int64_t head_dim,
                          ModelConfig& model) {
   settings.pass_over({"rope_parameters", kOriginalPositionsKey});  // Not every spelling uses them.
-  const char* key = settings.is_set("rope_scaling") ? "rope_scaling" : "rope_parameters";
+  const char* key = parameters_key(settings);
   const JsonObject parameters = settings.has(key)
                                     ? settings.object(key)
                                     : JsonObject::parse(defaults.parameters, "config.json");
@@ -165,6 +171,15 @@ RotaryConfig read_rotary(const JsonObject& settings, const RopeDefaults& default
   RotaryConfig rotary = read_rotation(type, inputs, defaults, model);
   spell_out(settings, type, inputs, defaults, model);
   return rotary;
+}
+
+double read_score_growth(const JsonObject& settings) {
+  const char* key = parameters_key(settings);
+  if (!settings.has(key) || !settings.object(key).is_set("mscale_all_dim")) return 1;
+  const JsonObject parameters = settings.object(key);
+  const double growth =
+      yarn_growth(parameters.number("factor", 0, 1e6), parameters.number("mscale_all_dim", 0, 1e6));
+  return growth * growth;
 }
 
 RotaryConfig read_rotary_parameters(const JsonObject& settings, const JsonObject& parameters,

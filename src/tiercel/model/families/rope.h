@@ -30,6 +30,10 @@ struct RopeDefaults {
 RotaryConfig read_rotary(const JsonObject& settings, const RopeDefaults& defaults, int64_t head_dim,
                          ModelConfig& model);
 
+/// What YaRN's `mscale_all_dim` multiplies the scores of latent attention by, beside its effect on
+/// the rotation.
+double read_score_growth(const JsonObject& settings);
+
 /// From the parameters of one kind of layer, such as `rope_parameters.sliding_attention`. Spells
 /// nothing out.
 RotaryConfig read_rotary_parameters(const JsonObject& settings, const JsonObject& parameters,

@@ -80,9 +80,7 @@ RotaryConfig read_llama3(const RopeInputs& inputs) {
 }
 
 double yarn_amplitude(const RopeInputs& inputs, double factor) {
-  const auto grown = [&](double weight) {
-    return factor <= 1 ? 1 : 0.1 * weight * std::log(factor) + 1;
-  };
+  const auto grown = [&](double weight) { return yarn_growth(factor, weight); };
   const bool weighted =
       inputs.parameters.is_set("mscale") && inputs.parameters.is_set("mscale_all_dim");
   return read_factor(
@@ -182,6 +180,10 @@ RotaryConfig read_dynamic(const RopeInputs& inputs) {
 }
 
 }  // namespace
+
+double yarn_growth(double factor, double weight) {
+  return factor <= 1 ? 1 : 0.1 * weight * std::log(factor) + 1;
+}
 
 const std::vector<RopeType>& rope_types() {
   static const std::vector<RopeType> types{

@@ -36,4 +36,7 @@ inline std::string_view rope_type_key(const JsonObject& parameters) {
 
 const std::vector<RopeType>& rope_types();
 
+/// How much YaRN scales queries and keys for a context that is longer by `factor`.
+double yarn_growth(double factor, double weight);
+
 }  // namespace tiercel
