@@ -1,6 +1,7 @@
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/function.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -60,6 +61,8 @@ void bind_plan(nb::module_& module) {
       .def_ro("placement", &RunPlan::placement)
       .def_ro("paths", &RunPlan::paths)
       .def_ro("attention", &RunPlan::attention)
+      .def_ro("router_loss", &RunPlan::router_loss)
+      .def_ro("defaults", &RunPlan::defaults)
       .def_ro("default_reasons", &RunPlan::default_reasons)
       .def_ro("run_write_bytes", &RunPlan::run_write_bytes)
       .def_ro("step_seconds", &RunPlan::step_seconds);
@@ -71,12 +74,18 @@ void bind_metrics(nb::module_& module) {
       .def_ro("bytes_read", &PathTraffic::bytes_read)
       .def_ro("bytes_written", &PathTraffic::bytes_written);
 
+  nb::class_<RouterMetrics>(module, "RouterMetrics")
+      .def_ro("loss", &RouterMetrics::loss)
+      .def_ro("busiest", &RouterMetrics::busiest)
+      .def_ro("unused", &RouterMetrics::unused);
+
   nb::class_<StepMetrics>(module, "StepMetrics")
       .def_ro("step", &StepMetrics::step)
       .def_ro("loss", &StepMetrics::loss)
       .def_ro("tokens", &StepMetrics::tokens)
       .def_ro("seconds", &StepMetrics::seconds)
-      .def_ro("paths", &StepMetrics::paths);
+      .def_ro("paths", &StepMetrics::paths)
+      .def_ro("routers", &StepMetrics::routers);
 }
 
 void bind_adapters(nb::module_& module) {

@@ -369,6 +369,8 @@ class RunPlan:
     placement: list[StatePlacement]
     paths: list[PlannedPath]
     attention: str
+    router_loss: float | None
+    defaults: list[str]
     default_reasons: list[str]
     run_write_bytes: int
     step_seconds: float
@@ -378,12 +380,18 @@ class PathTraffic:
     bytes_read: int
     bytes_written: int
 
+class RouterMetrics:
+    loss: float
+    busiest: float
+    unused: float
+
 class StepMetrics:
     step: int
     loss: float
     tokens: int
     seconds: float
     paths: list[PathTraffic]
+    routers: RouterMetrics | None
 
 class RunEnd:
     step: int

@@ -38,6 +38,10 @@ class TrainResult:
     """Whether the run was resumed with nothing left to do."""
     eval_loss: float | None = None
     """On the held-out data, if there is any and this call took the last step."""
+    router_loss: float | None = None
+    """Of the last step that this call took, like the next two. None without experts."""
+    busiest_expert: float | None = None
+    unused_experts: float | None = None
 
 
 def train(model: AnyPath, data: AnyPath | Iterable[AnyPath], **options: object) -> TrainResult:
@@ -79,7 +83,12 @@ def train(model: AnyPath, data: AnyPath | Iterable[AnyPath], **options: object) 
     stops.pass_on(reporter.ending)
     eval_loss = reporter.evaluation.loss if reporter.evaluation else None
     return TrainResult(
-        chosen.out, reporter.step, reporter.loss, reporter.ending.had_finished, eval_loss
+        chosen.out,
+        reporter.step,
+        reporter.loss,
+        reporter.ending.had_finished,
+        eval_loss,
+        **reporter.routers,
     )
 
 

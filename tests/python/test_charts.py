@@ -1,5 +1,6 @@
 """The TensorBoard log, as TensorBoard reads it, and the loss chart."""
 
+import json
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -10,7 +11,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import tiercel
 from reference import read_metrics
-from tiercel.charts.loss_chart import BOTTOM, MOST_POINTS, TOP, Curve, draw
+from tiercel.charts import RunCharts
+from tiercel.charts.loss_chart import BOTTOM, MOST_POINTS, OPENING, TOP, Curve, draw
 from tiny import PROSE, make_tokenizer, write_model
 
 
@@ -71,3 +73,19 @@ def test_any_losses_stay_inside_a_chart_of_bounded_size(losses, repeats):
     (heights,) = curves_of(draw([curve, Curve("held out")]))
     assert len(heights) <= MOST_POINTS
     assert TOP <= min(heights) <= max(heights) <= BOTTOM
+
+
+def test_only_the_figures_of_routers_get_plots_of_their_own(tmp_path):
+    def chart(**figures):
+        lines = ({"step": step, "loss": 3 - step, **figures} for step in (1, 2))
+        Path("metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+        RunCharts(tmp_path, pytest.fail).stepped()
+        return Path("loss.svg").read_text()
+
+    assert "expert" not in chart()
+    figures = {"router_loss": 2.25, "busiest_expert": 1.5, "unused_experts": 0.0}
+    drawn = chart(**figures)
+    assert drawn.startswith(OPENING) and "Busiest expert 1.5" in drawn
+    assert list(map(len, curves_of(drawn))) == [2] * 4
+    log = EventAccumulator("tensorboard").Reload()
+    assert {name: log.Scalars(f"experts/{name}")[-1].value for name in figures} == figures

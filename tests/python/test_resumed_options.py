@@ -34,6 +34,7 @@ IN_FULL = """
     --lr 0.0123 --min-lr 1e-5 --warmup 2 --schedule linear --weight-decay 0.3 --clip 0.01
     --betas 0.8,0.95 --eps 1e-5 --moments int8 --goldfish 3 --goldfish-context 2 --canaries 1
     --canary-repeats 1,2 --holdout 0.2 --eval-every 2 --mix 3,1 --chat-template plain --no-cache
+    --router-loss 0
 """
 WITH_LORA = """
     --lora 3 --lora-alpha 1.5 --lora-targets q_proj,down_proj --steps 4 --seq-len 24 --no-shuffle

@@ -16,6 +16,9 @@ SCALARS = {
     "grad_norm": "train/grad_norm",
     "lr": "train/learning_rate",
     "eval_loss": "eval/loss",
+    "router_loss": "experts/router_loss",
+    "busiest_expert": "experts/busiest_expert",
+    "unused_experts": "experts/unused_experts",
     "seconds": "speed/seconds",
     "predicted_seconds": "speed/predicted_seconds",
     "tokens_per_second": "speed/tokens_per_second",
@@ -66,7 +69,13 @@ class _Views:
         self._metrics = metrics
         self._offset = 0
         self._events = EventFile(metrics.with_name("tensorboard"))
-        self._curves = {"loss": Curve("training"), "eval_loss": Curve("held out")}
+        self._losses = {"loss": Curve("training"), "eval_loss": Curve("held out")}
+        self._routers = {
+            "router_loss": Curve("Router loss"),
+            "busiest_expert": Curve("Busiest expert"),
+            "unused_experts": Curve("Unused experts"),
+        }
+        self._curves = self._losses | self._routers
         # Lines have no clock, so the last is taken to be of now.
         with metrics.open("rb") as lines:
             self._clock = time.time() - sum(_duration(_numbers(line)) for line in lines)
@@ -94,7 +103,7 @@ class _Views:
                     self._curves[key].add(step, figures[key])
         draft = self._metrics.with_name(".loss.svg")
         try:
-            draft.write_text(draw(list(self._curves.values())))
+            draft.write_text(draw([*self._losses.values()], [*self._routers.values()]))
             draft.replace(draft.with_name("loss.svg"))
         finally:
             draft.unlink(missing_ok=True)

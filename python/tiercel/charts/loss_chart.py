@@ -1,6 +1,7 @@
-"""Losses against steps, as SVG."""
+"""Losses against steps, and the routers' figures beside them, as SVG."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from html import escape
 
@@ -13,6 +14,7 @@ MARGIN = 0.04  # Of the range of losses, above and below it.
 FINEST_LOSS = 1e-4
 WIDTH, HEIGHT = 720, 400
 LEFT, RIGHT, TOP, BOTTOM = 64, 696, 44, 352
+COLUMN_WIDTH, PLOT_GAP = 220, 40  # Of the small plots beside the losses.
 COLOURS = ("#2563eb", "#d9480f")
 OPENING = (
     f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {HEIGHT}" '
@@ -47,48 +49,94 @@ class Curve:
         return [(steps / count, losses / count) for steps, losses, count in self._sums]
 
 
-def draw(curves: list[Curve]) -> str:
-    points = [point for curve in curves for point in curve.points()] or [(1, 0)]
-    last_step = max(1, *(step for step, _ in points))
-    low, high = min(loss for _, loss in points), max(loss for _, loss in points)
-    margin = max(MARGIN * (high - low), FINEST_LOSS, abs(high) * 1e-5)
-    low, high = low - margin, high + margin
+@dataclass(frozen=True)
+class _Frame:
+    """Where a plot lies in the chart."""
 
-    def x(step: float) -> str:
-        return f"{LEFT + (RIGHT - LEFT) * step / last_step:.1f}"
+    left: int
+    right: int
+    top: int
+    bottom: int
+    most_ticks: int = 8
 
-    def y(loss: float) -> str:
-        return f"{BOTTOM - (BOTTOM - TOP) * (loss - low) / (high - low):.1f}"
 
-    def line(points: list[Point]) -> str:
-        return " ".join(f"{x(step)},{y(loss)}" for step, loss in points)
-
+def draw(losses: Sequence[Curve], beside: Sequence[Curve] = ()) -> str:
+    """Each curve `beside` the losses that has points gets a small plot of its own."""
+    beside = [curve for curve in beside if curve.points()]
+    frame = _Frame(LEFT, RIGHT - COLUMN_WIDTH * bool(beside), TOP, BOTTOM)
+    steps = [step for curve in (*losses, *beside) for step, _ in curve.points()]
+    last_step = max([1, *steps])
+    losses = [curve for curve in losses if curve.points()]
     parts = [
         OPENING,
         f'<rect width="{WIDTH}" height="{HEIGHT}" fill="#fff"/>',
         f'<text x="{LEFT}" y="24" font-weight="bold">Loss</text>',
-        f'<text x="{(LEFT + RIGHT) // 2}" y="{HEIGHT - 10}" text-anchor="middle">step</text>',
-        f'<path d="M{LEFT} {BOTTOM}H{RIGHT}" stroke="#999"/>',
+        *_plot(losses, frame, last_step),
+        *_step_axis(frame, last_step),
     ]
-    parts += [grid_line(LEFT, RIGHT, y(at), label) for at, label in ticks(low, high, FINEST_LOSS)]
-    parts += [tick(x(step), BOTTOM, label) for step, label in ticks(0, last_step, finest=1)]
-    for index, curve in enumerate(curve for curve in curves if curve.points()):
-        points, left = curve.points(), LEFT + 70 + 180 * index
-        pen = f'fill="none" stroke="{COLOURS[index]}" stroke-width="2"'
-        crowded = len(points) > MOST_MARKED_POINTS
+    for index, curve in enumerate(losses):
+        left = LEFT + 70 + 180 * index
         parts.append(
-            f'<path d="M{left} 20h18" {pen}/>'
+            f'<path d="M{left} 20h18" {_pen(index)}/>'
             f'<text x="{left + 24}" y="24">{escape(curve.name)} {curve.latest:#.5g}</text>'
-            f'<polyline points="{line(points)}" {pen} opacity="{0.2 if crowded else 1}"/>'
         )
+    for index, curve in enumerate(beside):
+        pitch = (BOTTOM - TOP + PLOT_GAP) // len(beside)
+        top = TOP + pitch * index
+        small = _Frame(frame.right + LEFT, RIGHT, top, top + pitch - PLOT_GAP, most_ticks=4)
+        parts.append(
+            f'<text x="{small.left}" y="{top - 10}">{escape(curve.name)} {curve.latest:.4g}</text>'
+        )
+        parts += _plot([curve], small, last_step)
+        if curve is beside[-1]:
+            parts += _step_axis(small, last_step)
+    return "\n".join([*parts, "</svg>\n"])
+
+
+def _pen(index: int) -> str:
+    return f'fill="none" stroke="{COLOURS[index]}" stroke-width="2"'
+
+
+def _x(frame: _Frame, share: float) -> str:
+    return f"{frame.left + (frame.right - frame.left) * share:.1f}"
+
+
+def _step_axis(frame: _Frame, last_step: float) -> list[str]:
+    middle = (frame.left + frame.right) // 2
+    return [f'<text x="{middle}" y="{HEIGHT - 10}" text-anchor="middle">step</text>'] + [
+        tick(_x(frame, step / last_step), frame.bottom, label)
+        for step, label in ticks(0, last_step, 1, frame.most_ticks)
+    ]
+
+
+def _plot(curves: Sequence[Curve], frame: _Frame, last_step: float) -> list[str]:
+    values = [value for curve in curves for _, value in curve.points()] or [0]
+    low, high = min(values), max(values)
+    margin = max(MARGIN * (high - low), FINEST_LOSS, abs(high) * 1e-5)
+    levels = ticks(max(low - margin, min(low, 0)), high + margin, FINEST_LOSS, frame.most_ticks)
+    low, high = low - margin, high + margin
+
+    def y(value: float) -> str:
+        return f"{frame.bottom - (frame.bottom - frame.top) * (value - low) / (high - low):.1f}"
+
+    def line(points: list[Point]) -> str:
+        return " ".join(f"{_x(frame, step / last_step)},{y(value)}" for step, value in points)
+
+    parts = [f'<path d="M{frame.left} {frame.bottom}H{frame.right}" stroke="#999"/>']
+    parts += [grid_line(frame.left, frame.right, y(at), label) for at, label in levels]
+    for index, curve in enumerate(curves):
+        points, pen = curve.points(), _pen(index)
+        crowded = len(points) > MOST_MARKED_POINTS
+        parts.append(f'<polyline points="{line(points)}" {pen} opacity="{0.2 if crowded else 1}"/>')
         if crowded:
             parts.append(f'<path d="M{line(_trend(points))}" {pen}/>')
         else:
             parts += [
-                f'<circle cx="{x(step)}" cy="{y(loss)}" r="3" fill="{COLOURS[index]}"/>'
-                for step, loss in points
+                f'<circle cx="{_x(frame, step / last_step)}" cy="{y(value)}" r="3" '
+                f'fill="{COLOURS[index]}"/>'
+                for step, value in points
             ]
-    return "\n".join([*parts, "</svg>\n"])
+    return parts
 
 
 def _trend(points: list[Point]) -> list[Point]:
@@ -101,9 +149,9 @@ def _trend(points: list[Point]) -> list[Point]:
     return trend
 
 
-def ticks(low: float, high: float, finest: float) -> list[tuple[float, str]]:
+def ticks(low: float, high: float, finest: float, most: int = 8) -> list[tuple[float, str]]:
     """Round numbers within the range, with labels that all have as many decimals."""
-    rough = max((high - low) / 8, finest)
+    rough = max((high - low) / most, finest)
     power = 10.0 ** math.floor(math.log10(rough))
     gap = next(power * factor for factor in (1, 2, 5, 10, 20) if power * factor >= rough)
     style = f",.{max(0, -math.floor(math.log10(gap) + 1e-9))}f" if high < 1e7 else ".3g"

@@ -27,6 +27,7 @@ KNOWN_AS = {
     "num_epochs": "epochs",
     "num_train_epochs": "epochs",
     "output_dir": "out",
+    "router_aux_loss_coef": "router_loss",
     "sequence_len": "seq_len",
     "warmup_ratio": "warmup",
     "warmup_steps": "warmup",

@@ -23,6 +23,9 @@ class RunOptions(OptionSet):
     )
     seed: int | None = option(RUN, values.seed, "N", "for shuffling and random weights ({default})")
     no_shuffle: bool | None = option(RUN, flag, "", "keep the order of the data")
+    router_loss: float | None = option(
+        RUN, real_number, "C", "weight of experts' load balancing (as config.json asks)"
+    )
     precision: str | None = choice(
         RUN, "arithmetic; master weights are fp32 (bf16, if the model bears it)"
     )

@@ -4,7 +4,13 @@ import math
 from typing import Any
 
 from tiercel._engine import format_bytes
-from tiercel.reporting.reporter import counted, describe_batching, format_rate, format_terabytes
+from tiercel.reporting.reporter import (
+    counted,
+    describe_batching,
+    describe_router_loss,
+    format_rate,
+    format_terabytes,
+)
 from tiercel.s3.traffic import describe_traffic
 
 Plan = dict[str, Any]
@@ -51,6 +57,11 @@ def facts(plan: Plan) -> list[tuple[str, str]]:
         ),
         ("Run", f"{format_time(plan['run_seconds'])} for {counted(plan['steps'], 'step')}"),
         *(("" if index else "Chosen", line) for index, line in enumerate(plan["default_reasons"])),
+        *(
+            [("Routers", describe_router_loss(plan["router_loss"], plan["defaults"]))]
+            if "router_loss" in plan
+            else []
+        ),
         ("Bottleneck", _bottleneck(plan)),
         *(("" if index else "Recipe", line) for index, line in enumerate(_recipe(plan))),
         ("Memory", _memory(plan)),

@@ -92,7 +92,12 @@ def run(parent: Connection, task: Task, values: dict[str, object]) -> link.Finis
     except BaseException as error:
         return link.Failed(exit_code_of(error), str(error), is_echo(error))
     return link.Finished(
-        reporter.step, reporter.loss, reporter.ending, reporter.evaluation, reporter.plan_json
+        reporter.step,
+        reporter.loss,
+        reporter.ending,
+        reporter.evaluation,
+        reporter.plan_json,
+        reporter.routers,
     )
 
 

@@ -9,7 +9,7 @@ import os
 import signal
 import socket
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 
 from tiercel.console.display import Status
@@ -53,6 +53,7 @@ class Finished:
     ending: Ending
     evaluation: EvalResult | None = None
     plan_json: str = ""
+    routers: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

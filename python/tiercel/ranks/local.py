@@ -49,7 +49,7 @@ def run_on_local_ranks(
     if isinstance(outcome, link.Failed):
         raise error_for(outcome.exit_code, outcome.message)
     reporter.step, reporter.loss, reporter.ending = outcome.step, outcome.loss, outcome.ending
-    reporter.evaluation = outcome.evaluation
+    reporter.evaluation, reporter.routers = outcome.evaluation, outcome.routers
     reporter.plan_json = outcome.plan_json
 
 

@@ -28,6 +28,7 @@ class Reporter:
         self.ending = Ending()
         self.step = 0
         self.loss = math.nan
+        self.routers: dict[str, float] = {}  # The last step's, named as in metrics.jsonl.
         self.evaluation: EvalResult | None = None
         self.plan_json = ""  # From a job that only plans.
         self._steps = 0
@@ -95,6 +96,12 @@ class Reporter:
 
     def stepped(self, metrics: StepMetrics) -> None:
         self.step, self.loss = metrics.step, metrics.loss
+        if routers := metrics.routers:
+            self.routers = {
+                "router_loss": routers.loss,
+                "busiest_expert": routers.busiest,
+                "unused_experts": routers.unused,
+            }
         self._recent.append(metrics)
         if self._charts:
             self._charts.stepped()
@@ -122,6 +129,16 @@ def describe_batching(micro_batch: int, group: int, groups: int) -> str:
     return f"micro-batch {micro_batch}" + f", {groups:,} groups of {group}" * (groups > 1)
 
 
+def describe_router_loss(weight: float, defaults: list[str]) -> str:
+    if "router_loss" not in defaults:
+        source = "from --router-loss"
+    elif weight:
+        source = "from config.json's router_aux_loss_coef"
+    else:
+        source = "since config.json asks for none; --router-loss sets one"
+    return f"load-balancing loss of weight {weight:g}, {source}"
+
+
 def describe_plan(plan: RunPlan) -> str:
     processors = counted(plan.threads, "thread")
     if (ranks := math.prod(plan.grid)) > 1:
@@ -136,6 +153,11 @@ def describe_plan(plan: RunPlan) -> str:
         *(
             f"{'' if index else 'Chosen':<9}{line}"
             for index, line in enumerate(plan.default_reasons)
+        ),
+        *(
+            [f"Routers  {describe_router_loss(plan.router_loss, plan.defaults)}"]
+            if plan.router_loss is not None
+            else []
         ),
         f"Memory   at most {format_bytes(plan.peak_memory_bytes)} of a budget of "
         f"{format_bytes(plan.memory_budget_bytes)}",

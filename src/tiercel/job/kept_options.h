@@ -73,6 +73,7 @@ void visit_kept_options(TrainOptions& options, Visit& visit) {
   visit("eval_every", options.eval_every);
   visit("goldfish", options.goldfish);
   visit("goldfish_context", options.goldfish_context);
+  visit("router_loss", options.router_loss);
 
   visit("lora", options.lora.rank);
   visit("lora_alpha", options.lora.alpha);

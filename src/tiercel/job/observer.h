@@ -65,6 +65,7 @@ struct RunPlan {
   double epochs = 0;      ///< 0 if the run was given its steps.
   double lr = 0;
   int64_t warmup = 0;
+  std::optional<double> router_loss;         ///< Its weight, if the model has experts.
   std::vector<std::string> defaults;         ///< The options, such as "seq_len", that were chosen.
   std::vector<std::string> default_reasons;  ///< What was chosen for what, in words.
 };

@@ -11,6 +11,7 @@
 #include "tiercel/job/option_words.h"
 #include "tiercel/model/identity.h"
 #include "tiercel/model/lora.h"
+#include "tiercel/model/tensors.h"
 #include "tiercel/model/weights/centring.h"
 
 namespace tiercel {
@@ -79,7 +80,7 @@ std::vector<Fact> facts_of(const TrainOptions& options, const Settings& settings
   std::error_code absent;
   const bool in_place = equivalent(options.model, options.out, absent) ||
                         equivalent(options.adapter, options.out, absent);
-  return {
+  std::vector<Fact> facts{
       {"the model's configuration", describe(settings.model)},
       {"--from-scratch", flag(options.from_scratch)},
       {"--lora, --lora-alpha or --lora-targets",
@@ -127,6 +128,10 @@ std::vector<Fact> facts_of(const TrainOptions& options, const Settings& settings
       {"--recompute", text(static_cast<int>(options.recompute)), kFree},
       {"the number of --offload paths", text(options.offload.size()), kFree},
   };
+  if (has_experts(settings.model)) {
+    facts.push_back({"--router-loss", text(settings.model.router_loss), kByRequest});
+  }
+  return facts;
 }
 
 std::vector<Fact> facts_of(const InferenceOptions& options, const Settings& settings,

@@ -9,6 +9,7 @@
 #include "tiercel/job/run_defaults.h"
 #include "tiercel/model/bounds.h"
 #include "tiercel/model/parts/parameters.h"
+#include "tiercel/model/tensors.h"
 
 namespace tiercel {
 namespace {
@@ -134,6 +135,20 @@ void check_work_sizes(std::optional<int> threads, std::optional<int64_t> micro_b
   require_count("--micro-batch", micro_batch, kMostBatchRows);
 }
 
+void resolve_router_loss(std::optional<double> weight, Settings& settings) {
+  const bool has_routers = has_experts(settings.model);
+  settings.chosen.router_loss = has_routers && !weight;
+  if (!weight) return;
+  require(std::isfinite(*weight) && *weight >= 0, "--router-loss", *weight,
+          "0 or more, such as 0.001");
+  if (*weight > 0 && !has_routers) {
+    throw UserError(
+        "--router-loss balances the load of experts, and this {} model has none. Leave it out.",
+        settings.model.family);
+  }
+  settings.model.router_loss = *weight;
+}
+
 /// All but the grid, and what follows from the amount of data.
 Settings checked_settings(const TrainOptions& options, int ranks) {
   check_work_sizes(options.threads, options.micro_batch);
@@ -141,6 +156,7 @@ Settings checked_settings(const TrainOptions& options, int ranks) {
   Settings settings{.model = resolve_trained_model(options), .optimizer = options.optimizer};
   settings.precision = options.precision.value_or(settings.model.precision);
   check_optimizer(options);
+  resolve_router_loss(options.router_loss, settings);
   if (options.chunk_bytes) {
     settings.model.tile_values = ceil_div(*options.chunk_bytes, size_of(settings.precision));
   }

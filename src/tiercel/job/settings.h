@@ -19,6 +19,7 @@ struct ChosenDefaults {
   bool epochs = false;
   bool warmup = false;
   bool rate = false;
+  bool router_loss = false;
 };
 
 /// What decides the result of a run, checked, with every default filled in.

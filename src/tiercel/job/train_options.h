@@ -81,6 +81,9 @@ struct TrainOptions {
   std::optional<int64_t> goldfish_context;
   bool goldfish_knows_answers = true;  ///< A checkpoint sets its own.
 
+  /// The weight of the experts' load-balancing loss. Unset, it is as config.json asks.
+  std::optional<double> router_loss;
+
   /// Of the run's steps, where `optimizer.warmup_steps` is 0. A share of 0 asks for no warm-up.
   std::optional<double> warmup_share;
 

@@ -39,6 +39,11 @@ std::string to_json_line(const StepMetrics& metrics, const std::filesystem::path
     line["bytes_sent"][std::string(1, name_of(axis))] =
         metrics.bytes_sent[static_cast<size_t>(axis)];
   }
+  if (metrics.routers) {
+    line["router_loss"] = metrics.routers->loss;
+    line["busiest_expert"] = metrics.routers->busiest;
+    line["unused_experts"] = metrics.routers->unused;
+  }
   if (metrics.skipped) line["skipped"] = true;
   if (metrics.initial_evaluation) line["initial_eval_loss"] = metrics.initial_evaluation->loss;
   if (metrics.evaluation) {

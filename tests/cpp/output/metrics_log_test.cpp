@@ -29,5 +29,18 @@ TEST(MetricsLog, HasEveryLineOnceWhereverTheyLie) {
   }
 }
 
+TEST(MetricsLog, HasTheRoutersFiguresOnlyForExperts) {
+  const TempFolder folder;
+  MetricsLog log(folder.path(), [](const std::string& message) { ADD_FAILURE() << message; });
+  log.add({.step = 1});
+  log.add({.step = 2, .routers = RouterMetrics{.loss = 2.5, .busiest = 1.75, .unused = 0.125}});
+  log.write();
+  const std::string lines = content_of(folder.path() / "metrics.jsonl");
+  EXPECT_GT(lines.find("router_loss"), lines.find('\n'));
+  EXPECT_TRUE(lines.ends_with(R"("router_loss":2.5,"busiest_expert":1.75,"unused_experts":0.125})"
+                              "\n"))
+      << lines;
+}
+
 }  // namespace
 }  // namespace tiercel::testing

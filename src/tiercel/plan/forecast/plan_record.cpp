@@ -130,6 +130,7 @@ std::string PlanRecord::json(const Outlook* outlook) const {
            {"run_write_bytes", report.run_write_bytes},
            {"paths", Json::array()},
            {"rates", machine_json(*this)}};
+  if (report.router_loss) all["router_loss"] = *report.router_loss;
   if (!report.attention.empty()) all["attention"] = report.attention;
   for (size_t resource = 0; resource < kResourceNames.size(); ++resource) {
     all["critical_seconds"][kResourceNames.at(resource)] = simulation.critical_seconds.at(resource);

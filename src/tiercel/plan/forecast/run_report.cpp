@@ -7,6 +7,7 @@
 #include "tiercel/comm/agreement.h"
 #include "tiercel/model/bounds.h"
 #include "tiercel/model/lora.h"
+#include "tiercel/model/tensors.h"
 #include "tiercel/plan/budget/arena_budget.h"
 #include "tiercel/schedule/names.h"
 #include "tiercel/store/s3/s3_path.h"
@@ -43,6 +44,7 @@ void report_defaults(const Settings& settings, RunPlan& report) {
   add(chosen.warmup, "warmup", fmt::format("--warmup {}", report.warmup));
   explain(fmt::format("{}{} and {}", report.adapter_parameters > 0 ? "LoRA on " : "",
                       with_noun(report.parameters, "parameter"), with_noun(report.steps, "step")));
+  if (chosen.router_loss) report.defaults.emplace_back("router_loss");
 }
 
 struct RankPlan {
@@ -108,6 +110,7 @@ RunPlan report_ranks(Communicator& job, const Settings& settings, const Budgeted
       .epochs = settings.batches.steps || !settings.chosen.data ? 0 : settings.batches.epochs,
       .lr = settings.optimizer.learning_rate.value_or(0),
       .warmup = settings.optimizer.warmup_steps};
+  if (has_experts(settings.model)) report.router_loss = settings.model.router_loss;
   report_defaults(settings, report);
   for (const int rank : job.host_ranks()) report.peak_memory_bytes += ranks[rank].arena_bytes;
   for (size_t kind = 0; kind < kKindNames.size(); ++kind) {
