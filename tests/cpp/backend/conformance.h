@@ -5,6 +5,7 @@
 #include <deque>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <ostream>
 #include <random>
 #include <string>
@@ -42,12 +43,18 @@ void set(Tensor tensor, int64_t row, int64_t col, double value);
 /// Each value must lie within `tolerance`, plus one rounding to the dtype of `actual`.
 ::testing::AssertionResult is_near(Tensor actual, const Values& expected, double tolerance);
 
+Values reference_product(const Matmul& operands);
 /// Runs a matmul of values near 1, and compares it with a reference.
 ::testing::AssertionResult multiplies_correctly(Backend& backend, const Matmul& operands);
+
+/// Each group of a grouped matmul as a matmul of its own, on views of the same tensors.
+std::vector<Matmul> matmuls_of(const GroupedMatmul& operands);
 
 /// In delta_rule_cases.h.
 struct DeltaShape;
 struct DeltaCase;
+/// In routing_test.cpp.
+struct RoutingCase;
 
 inline constexpr DType kRealTypes[] = {DType::f32, DType::bf16};
 
@@ -67,6 +74,12 @@ class Conformance : public ::testing::TestWithParam<BackendCase> {
   DeltaCase random_delta_rule(DType dtype, const DeltaShape& shape);
   /// `layout` is 0 to 3 for nn, nt, tn and tt. The output's dtype, bias and addend vary.
   Matmul random_matmul(DType dtype, int layout, int64_t rows, int64_t cols, int64_t depth);
+  /// The same for groups that start at these offsets, among `rows`. `layout` is at most 2.
+  GroupedMatmul random_grouped_matmul(DType dtype, int layout, const std::vector<int32_t>& offsets,
+                                      int64_t rows, int64_t inputs, int64_t outputs);
+  /// With a dtype for the real results, it has all optional operands, and otherwise none.
+  RoutingCase random_routing(const RoutingRule& rule, int64_t tokens, int64_t experts,
+                             int64_t chosen, std::optional<DType> all_options);
   /// Weights and moments of zero, and no gradient yet.
   AdamWUpdate fresh_update(MomentFormat format, int64_t size);
   int64_t between(int64_t least, int64_t most);

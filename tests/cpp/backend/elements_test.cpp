@@ -184,5 +184,49 @@ TEST_P(Conformance, ActivationsBothWays) {
   }
 }
 
+TEST_P(Conformance, ClampedActivationBothWays) {
+  constexpr double kLimit = 3.5;
+  constexpr float kSlope = 1.702F;
+  const auto gate = [](double x) { return x / (1 + std::exp(-kSlope * x)); };
+  for (const DType dtype : kRealTypes) {
+    const Activation operands{.x = normal(dtype, 130, 135, 3),
+                              .multiplier = normal(dtype, 130, 135, 3),
+                              .clamping = {kLimit, kSlope}};
+    const Tensor y = poisoned(dtype, 130, 135);
+    const Tensor dy = normal(dtype, 130, 135);
+    const double edges[] = {kLimit, -kLimit, 512, -512};
+    for (int64_t col = 0; col < 16; ++col) {
+      set(operands.x, 0, col, edges[col % 4]);
+      set(operands.multiplier, 0, col, edges[col / 4]);
+    }
+    Values expected_y(y.rows, y.cols);
+    Values dx = expected_y;
+    Values dmultiplier = expected_y;
+    for (int64_t row = 0; row < y.rows; ++row) {
+      for (int64_t col = 0; col < y.cols; ++col) {
+        const double x = get(operands.x, row, col);
+        const double multiplier = get(operands.multiplier, row, col);
+        const double gated = gate(std::min(x, kLimit));
+        const double factor = std::clamp(multiplier, -kLimit, kLimit) + 1;
+        const double slope = x <= kLimit ? (gate(x + 1e-6) - gate(x - 1e-6)) / 2e-6 : 0;
+        expected_y(row, col) = gated * factor;
+        dx(row, col) = get(dy, row, col) * slope * factor;
+        dmultiplier(row, col) = std::abs(multiplier) <= kLimit ? get(dy, row, col) * gated : 0;
+      }
+    }
+    backend_->activate(operands, y);
+    backend_->activate_backward(operands, dy);
+    EXPECT_TRUE(is_near(y, expected_y, 1e-5));
+    EXPECT_TRUE(is_near(operands.x, dx, 1e-5));
+    EXPECT_TRUE(is_near(operands.multiplier, dmultiplier, 1e-5));
+
+    // Otherwise a step that has gone wrong would not be skipped.
+    set(operands.x, 0, 0, std::nan(""));
+    set(operands.multiplier, 0, 1, std::nan(""));
+    backend_->activate(operands, y);
+    EXPECT_TRUE(std::isnan(get(y, 0, 0)) && std::isnan(get(y, 0, 1)));
+  }
+}
+
 }  // namespace
 }  // namespace tiercel::testing

@@ -17,7 +17,7 @@ Values oriented(Tensor tensor, bool transpose) {
 
 }  // namespace
 
-::testing::AssertionResult multiplies_correctly(Backend& backend, const Matmul& operands) {
+Values reference_product(const Matmul& operands) {
   const Values a = oriented(operands.a, operands.transpose_a);
   const Values b = oriented(operands.b, !operands.transpose_b);
   Values expected = operands.addend ? Values(operands.addend) : Values(a.rows, b.rows);
@@ -28,8 +28,14 @@ Values oriented(Tensor tensor, bool transpose) {
       expected(row, col) += operands.scale * sum + (operands.bias ? get(operands.bias, 0, col) : 0);
     }
   }
+  return expected;
+}
+
+::testing::AssertionResult multiplies_correctly(Backend& backend, const Matmul& operands) {
+  const Values expected = reference_product(operands);
+  const int64_t depth = operands.transpose_a ? operands.a.rows : operands.a.cols;
   backend.matmul(operands);
-  return is_near(operands.c, expected, 1e-5 * std::sqrt(static_cast<double>(a.cols)));
+  return is_near(operands.c, expected, 1e-5 * std::sqrt(static_cast<double>(depth)));
 }
 
 Matmul Conformance::random_matmul(DType dtype, int layout, int64_t rows, int64_t cols,

@@ -35,7 +35,7 @@ bool is_private(std::string_view operation, Tensor tensor) {
   return operation.starts_with("delta_rule") && tensor.cols >= delta_chunk_values(1, 1, 1);
 }
 
-/// After each operation, hands `spoil` every result in floating point that it has changed.
+/// After each operation, hands `spoil` every result in floating point or i32 that it has changed.
 class SpoiledBackend final : public ForwardingBackend {
  public:
   explicit SpoiledBackend(Spoil spoil)
@@ -50,7 +50,7 @@ class SpoiledBackend final : public ForwardingBackend {
     for (size_t i = 0; i < before.size(); ++i) {
       const Tensor tensor = *call.tensors[i];
       const DType dtype = tensor.dtype;
-      if (dtype != DType::f32 && dtype != DType::bf16 && dtype != DType::f64) continue;
+      if (dtype != DType::bf16 && size_of(dtype) < 4) continue;
       if (is_private(call.operation, tensor)) continue;
       if (bytes_of(tensor) == before[i] || !spoiled.insert(tensor.data).second) continue;
       spoil_(call.operation, tensor, spoiled.size() - 1);
@@ -84,13 +84,15 @@ std::string error_with(Spoil spoil) {
   return error_of([&] { check_operations(*device, *make_cpu_backend({})); });
 }
 
-/// Moves the last value by `part` of itself and of 1.
+/// Moves the last value by `part` of itself and of 1, or an integer by 1.
 void nudge(Tensor tensor, float part) {
   const int64_t last = (tensor.rows - 1) * tensor.stride + tensor.cols - 1;
   const auto moved = [&](auto value) { return value + part * (1 + std::abs(value)); };
   if (tensor.dtype == DType::bf16) {
     BFloat16& value = tensor.row<BFloat16>(0)[last];
     value = to_bfloat16(moved(to_float(value)));
+  } else if (tensor.dtype == DType::i32) {
+    ++tensor.row<int32_t>(0)[last];
   } else if (tensor.dtype == DType::f64) {
     tensor.row<double>(0)[last] = moved(tensor.row<double>(0)[last]);
   } else {

@@ -35,5 +35,6 @@ void check_matmuls(const OperationCases& cases);
 void check_attentions(const OperationCases& cases);
 void check_convolutions(const OperationCases& cases);
 void check_delta_rules(const OperationCases& cases);
+void check_experts(const OperationCases& cases);
 
 }  // namespace tiercel

@@ -102,7 +102,8 @@ void check_norm(const OperationCases& cases, NormKind kind, int64_t groups, bool
   });
 }
 
-void check_activation(const OperationCases& cases, ActivationKind kind, bool gated) {
+void check_activation(const OperationCases& cases, ActivationKind kind, bool gated,
+                      Clamping clamping = {}) {
   Trial& trial = cases.trial;
   trial.start(cases.ragged);
   const Tensor x = trial.random(cases.dtype, 16, cases.width(), 6);
@@ -110,13 +111,13 @@ void check_activation(const OperationCases& cases, ActivationKind kind, bool gat
   const Tensor y = trial.blank(cases.dtype, x.rows, x.cols);
   const Tensor dy = trial.random(cases.dtype, x.rows, x.cols);
   constexpr const char* kNames[] = {"gelu_tanh", "gelu_erf", "silu", "relu", "sigmoid", "identity"};
-  const std::string details =
-      fmt::format("({}{})", kNames[static_cast<int>(kind)], gated ? ", gated" : "");
+  const std::string details = fmt::format(
+      "({}{})", clamping ? "clamped" : kNames[static_cast<int>(kind)], gated ? ", gated" : "");
   cases.compare("activate " + details, x, kReordered, [&](Backend& backend, Twins on) {
-    backend.activate({kind, on(x), on(multiplier)}, on(y));
+    backend.activate({kind, on(x), on(multiplier), clamping}, on(y));
   });
   cases.compare("activate_backward " + details, x, kReordered, [&](Backend& backend, Twins on) {
-    backend.activate_backward({kind, on(x), on(multiplier)}, on(dy));
+    backend.activate_backward({kind, on(x), on(multiplier), clamping}, on(dy));
   });
 }
 
@@ -221,11 +222,13 @@ void check_all(const OperationCases& cases, bool exact_updates) {
   check_attentions(cases);
   check_convolutions(cases);
   check_delta_rules(cases);
+  check_experts(cases);
   for (const ActivationKind kind :
        {ActivationKind::gelu_tanh, ActivationKind::gelu_erf, ActivationKind::silu,
         ActivationKind::relu, ActivationKind::sigmoid, ActivationKind::identity}) {
     for (const bool gated : {false, true}) check_activation(cases, kind, gated);
   }
+  check_activation(cases, ActivationKind::silu, true, {.limit = 1.5F, .slope = 1.702F});
   for (const float cap : {0.0F, 6.0F}) check_loss(cases, cap);
   for (const MomentFormat format : {MomentFormat::fp32, MomentFormat::bf16, MomentFormat::int8}) {
     if (exact_updates || format == MomentFormat::fp32) check_update(cases, format, exact_updates);
