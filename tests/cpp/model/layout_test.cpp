@@ -32,19 +32,19 @@ TEST(Layout, TheTensorsOfAModuleTakeTurns) {
   for (const TensorSpec& tensor : tensors) {
     std::vector<float> values(tensor.shape.rows * 2);
     std::iota(values.begin(), values.end(), tensor.shape.rows == 6 ? 0.0F : 100.0F);
-    ASSERT_TRUE(stream.write(matrix, layout.locate(tensor.whole()).parts, values));
+    ASSERT_TRUE(stream.write(matrix, layout.locate(tensor.whole())[0].parts, values));
   }
   std::vector<float> stored(18);
   matrix.file->read_at(0, std::as_writable_bytes(std::span(stored)));
   EXPECT_EQ(stored, (std::vector<float>{0, 1, 2, 3, 100, 101, 4, 5, 6, 7, 102, 103, 8, 9, 10, 11,
                                         104, 105}));
   std::vector<float> column(4);
-  ASSERT_TRUE(stream.read(matrix, layout.locate({tensors[0].id, {1, 5}, {1, 2}}).parts, column));
+  ASSERT_TRUE(stream.read(matrix, layout.locate({tensors[0].id, {1, 5}, {1, 2}})[0].parts, column));
   EXPECT_EQ(column, (std::vector<float>{3, 5, 7, 9}));
 
   const std::vector<TensorSpec> factors{factor_of(tensors[0], Factor::b, 4),
                                         factor_of(tensors[1], Factor::b, 4)};
-  EXPECT_EQ(FileLayout(factors).locate({factors[1].id, {1, 2}, {0, 4}}).parts[0].rows.begin, 5);
+  EXPECT_EQ(FileLayout(factors).locate({factors[1].id, {1, 2}, {0, 4}})[0].parts[0].rows.begin, 5);
 }
 
 TEST(Layout, NamesAndShapesFollowHowPyTorchHoldsATensor) {

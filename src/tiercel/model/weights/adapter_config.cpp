@@ -17,6 +17,7 @@ constexpr std::string_view kNotImplemented =
     "that model.";
 
 constexpr const char* kTokensKey = "trainable_token_indices";
+constexpr const char* kParametersKey = "target_parameters";
 
 constexpr auto kReadKeys = std::to_array<std::string_view>(
     {"peft_type", "task_type", "base_model_name_or_path", "revision", "r", "lora_alpha",
@@ -141,11 +142,14 @@ std::string exported_adapter_config(const ModelConfig& config, const BaseModel& 
       static_cast<double>(whole_alpha) == lora.alpha ? Json(whole_alpha) : Json(lora.alpha);
   output["use_rslora"] = lora.rank_stabilized;
   output["lora_dropout"] = 0.0;
-  output["target_modules"] = target_names(config);
+  const PeftTargets targets = peft_targets(config);
+  output["target_modules"] = targets.modules;
+  if (!targets.parameters.empty()) output[kParametersKey] = targets.parameters;
   // Without the key, a plain adapter also loads in versions of peft that do not know it.
   if (const Json tokens = exported_tokens(config); !tokens.empty()) output[kTokensKey] = tokens;
-  output["fan_in_fan_out"] = std::ranges::any_of(adaptable_tensors_of(config, Adaptation::low_rank),
-                                                 &TensorSpec::transposed);
+  output["fan_in_fan_out"] = std::ranges::any_of(
+      adaptable_tensors_of(config, Adaptation::low_rank),
+      [](const TensorSpec& matrix) { return matrix.transposed && matrix.experts == 0; });
   output["bias"] = "none";
   output["inference_mode"] = true;
   return output.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";

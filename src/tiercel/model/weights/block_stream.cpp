@@ -16,9 +16,6 @@ static_assert(2 * kTileValues * sizeof(float) <= kWeightStreamBytes / 2);
 /// Leaves a tile enough rows to fill cache lines when it is transposed.
 constexpr int64_t kMaxTileCols = kTileValues / 16;
 
-/// Reading this much between two rows costs about as much as another system call.
-constexpr int64_t kMaxSkippedBytes = 4096;
-
 /// A part of a block that fits the buffers.
 struct Tile {
   int64_t rows;
@@ -118,6 +115,7 @@ bool BlockStream::read_part(const FileMatrix& matrix, const StoredBlock& block,
   bool finite = true;
   for_each_tile(matrix, block, kMaxSkippedBytes, [&](const Tile& tile) {
     for_each_run(matrix, tile, encoded_, [&](int64_t offset, std::span<std::byte> bytes) {
+      if (matrix.transposition.lines > 0) return window_.read(matrix, offset, bytes);
       matrix.file->read_at(offset, bytes);
     });
     float* const first = &values[tile.first_value];
@@ -149,6 +147,7 @@ bool BlockStream::write_part(const FileMatrix& matrix, const StoredBlock& block,
                               &encoded_[row * tile.pitch * size_of(matrix.dtype)]);
     }
     for_each_run(matrix, tile, encoded_, [&](int64_t offset, std::span<std::byte> bytes) {
+      if (matrix.transposition.lines > 0) return window_.write(matrix, offset, bytes);
       matrix.file->write_at(offset, bytes);
     });
   });

@@ -1,22 +1,12 @@
 #pragma once
 
 #include <cstddef>
-#include <memory>
 #include <span>
 #include <vector>
 
-#include "tiercel/core/file.h"
-#include "tiercel/model/weights/layout.h"
+#include "tiercel/model/weights/transposing_window.h"
 
 namespace tiercel {
-
-/// Where a row-major tensor lies in a file.
-struct FileMatrix {
-  std::shared_ptr<const File> file;
-  int64_t offset = 0;
-  DType dtype = DType::f32;
-  int64_t cols = 0;
-};
 
 /// Moves rectangles between files and fp32 memory, tile by tile through two small buffers.
 class BlockStream {
@@ -27,6 +17,8 @@ class BlockStream {
                           std::span<float> values);
   [[nodiscard]] bool write(const FileMatrix& matrix, std::span<const StoredBlock> parts,
                            std::span<const float> values);
+  /// Ends the writing: until then, a transposed stack may lack its last values.
+  void flush() { window_.flush(); }
 
  private:
   void allocate();
@@ -36,6 +28,7 @@ class BlockStream {
 
   std::vector<std::byte> encoded_;
   std::vector<float> untransposed_;
+  TransposingWindow window_;
 };
 
 }  // namespace tiercel

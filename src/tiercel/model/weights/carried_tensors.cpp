@@ -16,6 +16,9 @@ namespace {
 constexpr const char* kPrefixKey = "prefix";
 constexpr const char* kHeadKey = "head";
 constexpr const char* kWideKey = "wide_vectors";  ///< Their names, with spaces between.
+// These two are there only if they hold.
+constexpr const char* kReleasedKey = "released_names";
+constexpr const char* kOneByOneKey = "experts_one_by_one";
 
 Content joined_content(std::span<const Content> parts) {
   auto by_end = std::make_shared<std::map<int64_t, Content>>();
@@ -37,7 +40,11 @@ Content joined_content(std::span<const Content> parts) {
 }  // namespace
 
 StoredNames usual_names(const ModelConfig& config) {
-  return {std::string(config.prefix), std::string(config.head.module)};
+  const auto may_lie_apart = [](const TensorSpec& tensor) { return !tensor.of_one_expert.empty(); };
+  return {.prefix = std::string(config.prefix),
+          .head = std::string(config.head.module),
+          .released = !config.released_names.empty(),
+          .one_by_one = std::ranges::any_of(tensors_of(config), may_lie_apart)};
 }
 
 Content content_of(const SafetensorsEntry& entry) {
@@ -47,10 +54,12 @@ Content content_of(const SafetensorsEntry& entry) {
 }
 
 Content carried_file(const CarriedTensors& carried, std::span<const Content> bytes) {
-  const std::map<std::string, std::string> metadata{
+  std::map<std::string, std::string> metadata{
       {kPrefixKey, carried.names.prefix},
       {kHeadKey, carried.names.head},
       {kWideKey, fmt::format("{}", fmt::join(carried.wide_vectors, " "))}};
+  if (carried.names.released) metadata[kReleasedKey] = "true";
+  if (carried.names.one_by_one) metadata[kOneByOneKey] = "true";
   std::vector<Content> parts{text_content(safetensors_header(listed(carried.tensors), metadata))};
   parts.insert(parts.end(), bytes.begin(), bytes.end());
   return joined_content(parts);
@@ -60,7 +69,8 @@ std::shared_ptr<const CarriedTensors> read_carried_file(const std::filesystem::p
   const std::filesystem::path path = folder / kCarriedFileName;
   if (!exists(path)) return nullptr;
   const JsonObject metadata = read_safetensors_metadata(path);
-  CarriedTensors carried{{metadata.text(kPrefixKey), metadata.text(kHeadKey)},
+  CarriedTensors carried{{metadata.text(kPrefixKey), metadata.text(kHeadKey),
+                          metadata.has(kReleasedKey), metadata.has(kOneByOneKey)},
                          read_safetensors_file(path)};
   std::istringstream wide(metadata.text(kWideKey));
   for (std::string name; wide >> name;) carried.wide_vectors.insert(name);

@@ -18,11 +18,11 @@ namespace tiercel {
 struct CarriedTensors {
   StoredNames names;  ///< What the same files call the rest, which must go with them.
   SafetensorsEntries tensors;
-  /// Trained vectors that these files hold in fp32 among narrower tensors, and that stay so.
+  /// Vectors and routers that these files hold in fp32 among narrower tensors, and that stay so.
   std::set<std::string> wide_vectors;
 };
 
-/// The names in a folder that is saved with nothing to carry.
+/// The names in a folder that is saved with nothing to carry: those of `save_pretrained`.
 StoredNames usual_names(const ModelConfig& config);
 
 Content content_of(const SafetensorsEntry& entry);

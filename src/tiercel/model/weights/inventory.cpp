@@ -58,10 +58,43 @@ Inventory::Inventory(const std::filesystem::path& folder, const ModelConfig& con
     : folder_(folder.string()),
       config_(config),
       entries_(read_safetensors_folder(folder)),
-      names_(names_in(entries_, config)) {}
+      names_(names_in(entries_, config)) {
+  find_form();
+}
+
+void Inventory::find_form() {
+  if (!names_.released && !names_.one_by_one) return;
+  const std::vector<TensorSpec> tensors = tensors_of(config_);
+  const auto first_of = [&](const TensorSpec& tensor, const StoredNames& form) {
+    const bool apart = form.one_by_one && !tensor.of_one_expert.empty();
+    return find(apart ? stored_name(tensor, 0) : stored_name(tensor), form);
+  };
+  std::vector<StoredNames> forms;
+  for (const bool released : {names_.released, false}) {
+    for (const bool one_by_one : {names_.one_by_one, false}) {
+      forms.push_back({names_.prefix, names_.head, released, one_by_one});
+    }
+  }
+  names_ = std::ranges::max(forms, {}, [&](const StoredNames& form) {
+    return std::ranges::count_if(tensors, [&](const TensorSpec& tensor) {
+      return first_of(tensor, form) != entries_.end();
+    });
+  });
+  for (const TensorSpec& tensor : tensors) {
+    if (first_of(tensor, names_) != entries_.end()) continue;
+    for (const StoredNames& form : forms) {
+      const auto other = first_of(tensor, form);
+      if (other == entries_.end()) continue;
+      throw UserError(
+          "{} mixes two ways of storing experts: tensor {} is not named and laid out like the "
+          "rest. Load the model in transformers and call save_pretrained.",
+          folder_, other->first);
+    }
+  }
+}
 
 FileMatrix Inventory::take(const StoredTensor& tensor) {
-  const auto found = find(tensor.name);
+  const auto found = find(tensor.name, names_);
   if (found == entries_.end()) {
     throw UserError("{} lacks tensor {}, which its config.json calls for. {}", folder_,
                     names_.of(tensor.name, config_),
@@ -81,12 +114,14 @@ FileMatrix Inventory::take(const StoredTensor& tensor) {
                     printable(fmt::format("{}", fmt::join(entry.shape, ", "))),
                     fmt::join(tensor.shape, ", "), kMismatchRemedy);
   }
-  return {entry.file, entry.bytes.begin, *entry.dtype, tensor.cols()};
+  return {entry.file, entry.bytes.begin, *entry.dtype, tensor.cols(), tensor.transposition};
 }
 
 std::shared_ptr<const CarriedTensors> Inventory::take_rest(std::set<std::string> wide_vectors) {
   CarriedTensors carried{.names = config_.wrapper ? names_ : usual_names(config_),
                          .wide_vectors = std::move(wide_vectors)};
+  carried.names.released = names_.released;
+  carried.names.one_by_one = names_.one_by_one;
   for (auto& [name, entry] : std::exchange(entries_, {})) {
     if (is_carried(name)) {
       carried.tensors.emplace(name, std::move(entry));
@@ -95,14 +130,16 @@ std::shared_ptr<const CarriedTensors> Inventory::take_rest(std::set<std::string>
                       entry.file->path().string(), printable(name), kMismatchRemedy);
     }
   }
-  if (carried.tensors.empty() && !config_.wrapper) return nullptr;
+  if (carried.tensors.empty() && !config_.wrapper && !has_experts(config_)) return nullptr;
   return std::make_shared<const CarriedTensors>(std::move(carried));
 }
 
-SafetensorsEntries::const_iterator Inventory::find(const std::string& name) const {
-  const auto found = entries_.find(names_.of(name, config_));
+SafetensorsEntries::const_iterator Inventory::find(const std::string& name,
+                                                   const StoredNames& names) const {
+  const std::string stored = names.of(name, config_);
+  const auto found = entries_.find(stored);
   if (found != entries_.end() || !name.starts_with(config_.prefix)) return found;
-  return entries_.find(name.substr(config_.prefix.size()));
+  return entries_.find(stored.substr(names.prefix.size()));
 }
 
 bool Inventory::is_carried(std::string_view name) const {

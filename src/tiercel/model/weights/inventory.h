@@ -21,15 +21,19 @@ class Inventory {
   /// `config` must outlive this.
   Inventory(const std::filesystem::path& folder, const ModelConfig& config);
 
-  bool has(const std::string& name) const { return find(name) != entries_.end(); }
+  const StoredNames& names() const { return names_; }
+  bool has(const std::string& name) const { return find(name, names_) != entries_.end(); }
   /// Throws a UserError unless the files have it, in its shape and in a dtype that can be trained.
   FileMatrix take(const StoredTensor& tensor);
-  /// What a saved model carries along, or null if a plain model has nothing. Throws a UserError for
-  /// any other tensor: it would be a part of the model that training silently leaves out.
+  /// What a saved model carries along, or null if a plain dense model has nothing. Throws a
+  /// UserError for any other tensor: it would be a part of the model that training silently leaves
+  /// out.
   std::shared_ptr<const CarriedTensors> take_rest(std::set<std::string> wide_vectors);
 
  private:
-  SafetensorsEntries::const_iterator find(const std::string& name) const;
+  /// Sets how the experts are named and stored. Throws a UserError if that differs among them.
+  void find_form();
+  SafetensorsEntries::const_iterator find(const std::string& name, const StoredNames& names) const;
   bool is_carried(std::string_view name) const;
 
   std::string folder_;

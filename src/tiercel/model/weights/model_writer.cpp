@@ -53,7 +53,7 @@ Content while_open(const SafetensorsEntry& place) {
 class FolderWriter final : public ModelWriter {
  public:
   FolderWriter(const ModelConfig& config, const ModelFolderOptions& options)
-      : layout_(saved_tensors_of(config)),
+      : model_(config),
         values_(value_count(saved_tensors_of(config))),
         // peft reads no shards.
         shard_options_{options.target, config.lora ? kAdapterFileName : kSingleFileName,
@@ -61,10 +61,8 @@ class FolderWriter final : public ModelWriter {
         config_name_(config.lora ? kAdapterConfigName : kConfigFileName),
         carried_(config.lora ? nullptr : options.carried) {
     TIERCEL_ASSERT(!config.wrapper || config.lora || carried_);
-    const StoredNames names = carried_ ? carried_->names : usual_names(config);
-    for (const StoredTensor& tensor : layout_.tensors()) {
-      tensors_.push_back({config.lora ? tensor.name : names.of(tensor.name, config), tensor.shape});
-    }
+    names_ = carried_ ? carried_->names : usual_names(config);
+    layout_ = FileLayout(saved_tensors_of(config), names_.one_by_one && !config.lora);
     if (carried_) {
       for (const auto& [name, entry] : carried_->tensors)
         carried_bytes_.push_back(content_of(entry));
@@ -88,29 +86,18 @@ class FolderWriter final : public ModelWriter {
       files_[name] = kept_content(staging_->path() / name, source);
     }
     for (size_t index = 0; index < carried_bytes_.size(); ++index) {
-      carried_bytes_[index] = with_spare(while_open(shards_.places[tensors_.size() + index]),
+      carried_bytes_[index] = with_spare(while_open(shards_.places[layout_.size() + index]),
                                          std::move(carried_bytes_[index]));
     }
   }
 
   void write(const TensorBlock& block, std::span<const float> values) override {
     TIERCEL_ASSERT(staging_.has_value());
-    const StoredPlace stored = layout_.locate(block);
-    const StoredTensor& tensor = tensors_[stored.index];
-    const SafetensorsEntry& place = shards_.places[stored.index];
     const bool was_sound = std::exchange(is_sound_, false);
-    if (!stream_.write({place.file, place.bytes.begin, dtype_of(stored.index), tensor.cols()},
-                       stored.parts, values)) {
-      if (dtype_ == DType::f16 &&
-          std::ranges::all_of(values, [](float value) { return std::isfinite(value); })) {
-        throw WeightOverflow(
-            "cannot save tensor {}: it has a value beyond the range of fp16. Use --save-dtype "
-            "bf16 or fp32.",
-            tensor.name);
-      }
-      throw WeightNotFinite(
-          "cannot save tensor {}: it holds a NaN or an infinity. Train with a lower --lr.",
-          tensor.name);
+    std::span rest = values;
+    for (const StoredPlace& place : layout_.locate(block)) {
+      write_place(place, rest.first(place.size()));
+      rest = rest.subspan(place.size());
     }
     is_sound_ = was_sound;
     unwritten_values_ -= std::ssize(values);
@@ -130,6 +117,7 @@ class FolderWriter final : public ModelWriter {
       for (const auto& shard : shards_.files) std::ignore = ftruncate(shard->descriptor(), 0);
     }
     is_sound_ = has_moved_files_ = false;
+    stream_ = {};
     shards_ = {};
     staging_.reset();
   }
@@ -159,9 +147,30 @@ class FolderWriter final : public ModelWriter {
   }
 
  private:
-  DType dtype_of(size_t index) const {
-    const bool is_wide = carried_ && carried_->wide_vectors.contains(layout_.tensors()[index].name);
-    return is_wide ? DType::f32 : dtype_;
+  DType dtype_of(const StoredTensor& tensor) const {
+    return carried_ && carried_->wide_vectors.contains(tensor.name) ? DType::f32 : dtype_;
+  }
+
+  std::string saved_name(const StoredTensor& tensor) const {
+    return model_.lora ? tensor.name : names_.of(tensor.name, model_);
+  }
+
+  void write_place(const StoredPlace& place, std::span<const float> values) {
+    const StoredTensor tensor = layout_[place.index];
+    const SafetensorsEntry& room = shards_.places[place.index];
+    const FileMatrix matrix{room.file, room.bytes.begin, dtype_of(tensor), tensor.cols(),
+                            tensor.transposition};
+    if (stream_.write(matrix, place.parts, values)) return;
+    if (dtype_ == DType::f16 &&
+        std::ranges::all_of(values, [](float value) { return std::isfinite(value); })) {
+      throw WeightOverflow(
+          "cannot save tensor {}: it has a value beyond the range of fp16. Use --save-dtype "
+          "bf16 or fp32.",
+          saved_name(tensor));
+    }
+    throw WeightNotFinite(
+        "cannot save tensor {}: it holds a NaN or an infinity. Train with a lower --lr.",
+        saved_name(tensor));
   }
 
   std::map<std::string, Content> files_beside_weights() const {
@@ -185,13 +194,16 @@ class FolderWriter final : public ModelWriter {
   /// With the carried tensors in them already.
   void stage_shards() {
     std::vector<ListedTensor> tensors;
-    for (size_t index = 0; index < tensors_.size(); ++index) {
-      tensors.push_back(listed({&tensors_[index], 1}, dtype_of(index)).front());
+    tensors.reserve(layout_.size() + carried_bytes_.size());
+    for (size_t index = 0; index < layout_.size(); ++index) {
+      const StoredTensor tensor = layout_[index];
+      tensors.push_back(listed({&tensor, 1}, dtype_of(tensor)).front());
+      tensors.back().name = saved_name(tensor);
     }
     if (carried_) std::ranges::move(listed(carried_->tensors), std::back_inserter(tensors));
     shards_ = stage_shard_files(*staging_, tensors, shard_options_);
     for (size_t index = 0; index < carried_bytes_.size(); ++index) {
-      copy_into(shards_.places[tensors_.size() + index], carried_bytes_[index]);
+      copy_into(shards_.places[layout_.size() + index], carried_bytes_[index]);
     }
   }
 
@@ -213,6 +225,7 @@ class FolderWriter final : public ModelWriter {
   /// Ends the writing. A failed sync may lose bytes, so it is never just tried again.
   void sync_staged_files() {
     is_sound_ = false;
+    stream_.flush();
     for (const auto& shard : shards_.files) shard->sync();
     if (const fs::path lost = lost_file(); !lost.empty()) {
       throw RunError("{} is gone", lost.string());
@@ -220,8 +233,9 @@ class FolderWriter final : public ModelWriter {
     has_moved_files_ = true;
   }
 
+  ModelConfig model_;
+  StoredNames names_;
   FileLayout layout_;
-  std::vector<StoredTensor> tensors_;  ///< Those of the layout, by their names in this folder.
   int64_t values_;
   ShardOptions shard_options_;
   std::string_view config_name_;
@@ -232,7 +246,7 @@ class FolderWriter final : public ModelWriter {
 
   DType dtype_ = DType::f32;
   std::optional<StagingFolder> staging_;  ///< Until the commit.
-  ShardFiles shards_;                     ///< Has `tensors_`, and then the carried ones.
+  ShardFiles shards_;                     ///< Has the layout's tensors, and then the carried ones.
   BlockStream stream_;
   int64_t unwritten_values_ = 0;
   bool is_sound_ = false;

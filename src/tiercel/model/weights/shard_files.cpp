@@ -1,6 +1,7 @@
 #include "tiercel/model/weights/shard_files.h"
 
 #include <fcntl.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -47,10 +48,10 @@ void reserve(const File& file, int64_t bytes, const std::filesystem::path& targe
              int64_t model_bytes) {
   std::error_code unknown;
   const bool fits = std::cmp_less_equal(bytes, space(target, unknown).available) || unknown;
-  if (fits && (fallocate(file.descriptor(), 0, 0, bytes) == 0 ||
-               (errno != ENOSPC && errno != EDQUOT && errno != EFBIG))) {
-    return;
-  }
+  if (fits && fallocate(file.descriptor(), 0, 0, bytes) == 0) return;
+  const auto is_full = [] { return errno == ENOSPC || errno == EDQUOT || errno == EFBIG; };
+  // A TransposingWindow reads what it is about to write, so the file needs its size in any case.
+  if (fits && !is_full() && (ftruncate(file.descriptor(), bytes) == 0 || !is_full())) return;
   throw UserError(
       "{} has no room for the model's {} ({}). Free some space, or choose another disk.",
       target.string(), format_bytes(model_bytes), system_message(fits ? errno : ENOSPC));

@@ -75,7 +75,7 @@ FileMatrix take(SafetensorsEntries& entries, const StoredTensor& tensor, const s
         file, tensor.name, printable(fmt::format("{}", fmt::join(entry.shape, ", "))),
         fmt::join(tensor.shape, ", "));
   }
-  return {entry.file, entry.bytes.begin, *entry.dtype, tensor.cols()};
+  return {entry.file, entry.bytes.begin, *entry.dtype, tensor.cols(), tensor.transposition};
 }
 
 }  // namespace
@@ -104,11 +104,11 @@ StoredAdapter::StoredAdapter(const fs::path& folder, ModelConfig model)
 }
 
 void StoredAdapter::read(const TensorBlock& block, std::span<float> values) {
-  const StoredPlace stored = layout_.locate(block);
+  const StoredPlace stored = layout_.locate(block).at(0);
   const FileMatrix& matrix = matrices_[stored.index];
   if (!stream_.read(matrix, stored.parts, values)) {
     throw UserError("{}: tensor {} holds a NaN or an infinity. Use an undamaged adapter.",
-                    matrix.file->path().string(), layout_.tensors()[stored.index].name);
+                    matrix.file->path().string(), layout_[stored.index].name);
   }
 }
 

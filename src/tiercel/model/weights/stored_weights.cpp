@@ -4,6 +4,7 @@
 #include <array>
 #include <utility>
 
+#include "tiercel/model/blocks/experts.h"
 #include "tiercel/model/weights/adapted_weights.h"
 #include "tiercel/model/weights/inventory.h"
 #include "tiercel/model/weights/weights.h"
@@ -13,62 +14,67 @@ namespace {
 
 class StoredWeights final : public WeightSource {
  public:
-  StoredWeights(const std::filesystem::path& folder, const ModelConfig& config)
-      : layout_(tensors_of(config)) {
+  StoredWeights(const std::filesystem::path& folder, const ModelConfig& config) {
+    const std::vector<TensorSpec> tensors = tensors_of(config);
     Inventory inventory(folder, config);
+    layout_ = FileLayout(tensors, inventory.names().one_by_one);
     // A tied matrix may be stored under either of its names, or under both.
-    const StoredTensor& embedding = layout_.tensors().front();
-    const StoredTensor head{fmt::format("{}.weight", config.head.module), embedding.shape};
-    const bool head_only = config.tied_embeddings && !inventory.has(embedding.name);
-    for (const StoredTensor& tensor : layout_.tensors()) {
-      const bool from_head = &tensor == &embedding && head_only && inventory.has(head.name);
-      matrices_.push_back(inventory.take(from_head ? head : tensor));
+    const StoredTensor head{fmt::format("{}.weight", config.head.module), layout_[0].shape};
+    const bool head_only =
+        config.tied_embeddings && !inventory.has(layout_[0].name) && inventory.has(head.name);
+    std::map<DType, int64_t> counts;
+    matrices_.reserve(layout_.size());
+    for (size_t index = 0; index < layout_.size(); ++index) {
+      const StoredTensor tensor = index == 0 && head_only ? head : layout_[index];
+      matrices_.push_back(inventory.take(tensor));
+      counts[matrices_.back().dtype] += tensor.size();
     }
+    dtype_ =
+        std::ranges::max_element(counts, {}, [](const auto& count) { return count.second; })->first;
     if (inventory.has(head.name)) check_tied(inventory.take(head), head);
-    carried_ = inventory.take_rest(wide_vectors());
+    carried_ = inventory.take_rest(wide_vectors(tensors));
   }
 
   void read(const TensorBlock& block, std::span<float> values) override {
-    const StoredPlace stored = layout_.locate(block);
-    read_finite(matrices_[stored.index], layout_.tensors()[stored.index], stored.parts, values);
-  }
-
-  DType dtype() const override {
-    std::map<DType, int64_t> counts;
-    for (size_t index = 0; index < matrices_.size(); ++index) {
-      counts[matrices_[index].dtype] += layout_.tensors()[index].size();
+    for (const StoredPlace& place : layout_.locate(block)) {
+      const FileMatrix& matrix = matrices_[place.index];
+      if (!stream_.read(matrix, place.parts, values.first(place.size()))) {
+        refuse_not_finite(matrix, layout_[place.index]);
+      }
+      values = values.subspan(place.size());
     }
-    const auto fewer = [](const auto& left, const auto& right) {
-      return left.second < right.second;
-    };
-    return std::max_element(counts.begin(), counts.end(), fewer)->first;
   }
 
+  DType dtype() const override { return dtype_; }
   std::shared_ptr<const CarriedTensors> carried() const override { return carried_; }
 
  private:
-  std::set<std::string> wide_vectors() const {
+  std::set<std::string> wide_vectors(std::span<const TensorSpec> tensors) const {
     std::set<std::string> names;
-    if (dtype() == DType::f32) return names;
-    for (size_t index = 0; index < matrices_.size(); ++index) {
-      const StoredTensor& tensor = layout_.tensors()[index];
-      if (tensor.shape.size() == 1 && matrices_[index].dtype == DType::f32)
-        names.insert(tensor.name);
+    for (const TensorSpec& tensor : tensors) {
+      if (!tensor.is_vector && tensor.adaptation != Adaptation::low_rank_if_named) continue;
+      // Rounding a selection bias would change the routing, so no --save-dtype narrows it.
+      if (dtype_ == DType::f32 && tensor.id.role != kSelectionBias) continue;
+      for (const StoredPlace& place : layout_.locate(tensor.whole())) {
+        if (matrices_[place.index].dtype == DType::f32) names.insert(layout_[place.index].name);
+      }
     }
     return names;
   }
 
+  [[noreturn]] static void refuse_not_finite(const FileMatrix& matrix, const StoredTensor& tensor) {
+    throw UserError("{}: tensor {} holds a NaN or an infinity. Use an undamaged checkpoint.",
+                    matrix.file->path().string(), tensor.name);
+  }
+
   void read_finite(const FileMatrix& matrix, const StoredTensor& tensor,
                    std::span<const StoredBlock> parts, std::span<float> values) {
-    if (!stream_.read(matrix, parts, values)) {
-      throw UserError("{}: tensor {} holds a NaN or an infinity. Use an undamaged checkpoint.",
-                      matrix.file->path().string(), tensor.name);
-    }
+    if (!stream_.read(matrix, parts, values)) refuse_not_finite(matrix, tensor);
   }
 
   void check_tied(FileMatrix head_matrix, const StoredTensor& head) {
     constexpr int64_t kRunValues = 16384;
-    const StoredTensor& embedding = layout_.tensors().front();
+    const StoredTensor embedding = layout_[0];
     FileMatrix embedding_matrix = matrices_.front();
     embedding_matrix.cols = head_matrix.cols = head.size();  // Compared as one long row.
     std::vector<float> embedding_values;
@@ -90,6 +96,7 @@ class StoredWeights final : public WeightSource {
 
   FileLayout layout_;
   std::vector<FileMatrix> matrices_;  ///< One for each tensor of the layout.
+  DType dtype_ = DType::f32;
   std::shared_ptr<const CarriedTensors> carried_;
   BlockStream stream_;
 };
