@@ -18,6 +18,7 @@
 #include "tiercel/plan/budget/arena_budget.h"
 #include "tiercel/plan/forecast/run_report.h"
 #include "tiercel/plan/search/step_cost.h"
+#include "tiercel/program/selection.h"
 
 namespace tiercel {
 namespace {
@@ -178,6 +179,7 @@ void InferenceRun::load(const TrainingJob& job, Programs programs) {
   planned.plan.schedules =
       placer.schedules(budget.arenas, choose_windows(placer, job, hardware(), budget));
   reserve_storage(hardware(), budget, planned.plan.schedules);
+  divide_selected_chunks(*run.step, *store_);
 
   RunPlan report = report_plan(hardware(), settings_, planned, programs.passes);
   report.seq_len = job.row_length;

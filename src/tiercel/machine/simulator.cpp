@@ -55,6 +55,7 @@ class Player {
   /// How long an entry takes with its resource to itself.
   double seconds_alone(Queue queue, const Entry& entry) const {
     if (entry.operation != nullptr) return operation_seconds(*entry.operation, grid_, machine_);
+    if (entry.bytes == 0) return 0;
     const auto bytes = static_cast<double>(entry.bytes);
     if (resource_of(queue) == Resource::gpu_link) {
       return kCopyLatencySeconds + bytes / machine_.copied_bytes_per_second;

@@ -32,6 +32,24 @@ Value prompt_lengths(Program& program, const MicroBatch& batch, int64_t row_leng
   return lengths;
 }
 
+/// For each sequence, itself if it is in use, and else the first that is.
+Value sequences_in_use(Program& program, const GenerationPorts& ports) {
+  const Value places = program.temporary(DType::i32, 1, std::ssize(ports.lengths));
+  program.compute_on(
+      Queue::host, {"find sequences in use"},
+      [&lengths = ports.lengths](Backend& /*backend*/, Tensor places) {
+        const int64_t first =
+            std::ranges::find_if(lengths, [](int64_t length) { return length > 0; }) -
+            lengths.begin();
+        for (int64_t sequence = 0; sequence < places.cols; ++sequence) {
+          places.row<int32_t>(0)[sequence] =
+              static_cast<int32_t>(lengths[sequence] > 0 ? sequence : first);
+        }
+      },
+      out(places));
+  return places;
+}
+
 }  // namespace
 
 Program make_prompt_program(const TrainingJob& job, int64_t micro_batch_rows,
@@ -72,8 +90,11 @@ Program make_decoding_program(const TrainingJob& job, const SequenceCache& cache
     buffers.ids[0] = ports.last_tokens[sequence];
     buffers.positions[0] = static_cast<int32_t>(rotary ? sequence : position);
   };
-  const std::vector<MicroBatch> batches = read_full_rows(
-      program, tokens.layout({job.batch_rows}), 1, as_looked_up(job.decoder.config(), fill));
+  std::vector<MicroBatch> batches = read_full_rows(program, tokens.layout({job.batch_rows}), 1,
+                                                   as_looked_up(job.decoder.config(), fill));
+  if (job.batch_rows > 1 && job.decoder.routers().layers > 0) {
+    batches.front().routed_like = sequences_in_use(program, ports);
+  }
   const Value hidden = writer.hidden_states(batches, job.decoder.blocks().size()).front();
 
   const Value logits = job.decoder.head().logits(writer.pass(), hidden);

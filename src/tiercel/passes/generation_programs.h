@@ -27,7 +27,8 @@ struct GenerationPorts {
 Program make_prompt_program(const TrainingJob& job, int64_t micro_batch_rows,
                             const SequenceCache& cache, const GenerationPorts& ports);
 
-/// Passes one more token of each sequence through the model, whatever the job's row length.
+/// Passes one more token of each sequence through the model, whatever the job's row length. Of the
+/// experts that are not in memory, it fetches only those that the tokens choose.
 Program make_decoding_program(const TrainingJob& job, const SequenceCache& cache,
                               GenerationPorts& ports);
 

@@ -4,12 +4,13 @@
 
 #include "tiercel/core/interruption.h"
 #include "tiercel/core/pages.h"
+#include "tiercel/program/selection.h"
 
 namespace tiercel {
 
 int64_t Chunk::moved_bytes(int64_t Extent::*size) const {
   const int64_t used = used_rows != nullptr ? used_rows->*size * row_bytes : bytes;
-  return round_up(std::max<int64_t>(used, 1), kPageBytes);
+  return round_up(std::max<int64_t>(used, selected != nullptr ? 0 : 1), kPageBytes);
 }
 
 bool Operation::is_idle() const {
@@ -62,6 +63,44 @@ Value Program::split_rows(Value value, int64_t parts) {
   return split.within(multiple.get());
 }
 
+const Selection& Program::decide(Value evidence, int64_t parts, int64_t expected,
+                                 std::function<bool(Tensor, int64_t)> is_chosen) {
+  TIERCEL_ASSERT(size_of(evidence.dtype) == size_of(DType::f32));
+  const int64_t start = std::ssize(operations_);
+  Selection& selection =
+      *selections_.emplace_back(std::make_shared<Selection>(parts, expected, selections_.size()));
+  if (has_device_) {
+    // A chunk leaves the device while the host works on it, so the host gets one of its own.
+    const DType dtype = std::exchange(evidence.dtype, DType::f32);
+    const Value words = temporary_like(evidence, DType::f32, evidence.cols);
+    copy(evidence, words);
+    evidence = words;
+    evidence.dtype = dtype;
+  }
+  compute_on(
+      Queue::host, {"decide what to fetch"},
+      [&chosen = selection.chosen, is_chosen = std::move(is_chosen)](Backend& /*backend*/,
+                                                                     Tensor evidence) {
+        for (int64_t part = 0; part < std::ssize(chosen); ++part) {
+          chosen[part] = is_chosen(evidence, part);
+        }
+      },
+      in(evidence));
+  selection.deciding = {start, std::ssize(operations_)};
+  return selection;
+}
+
+Value Program::select(Value matrices, const Selection& selection, Range parts) {
+  Chunk& chunk = chunks_[matrices.chunk];
+  TIERCEL_ASSERT(matrices.bytes() == chunk.bytes && chunk.used_rows == nullptr);
+  chunk.selected =
+      selected_parts_.emplace_back(std::make_shared<SelectedParts>(selection, parts, matrices))
+          .get();
+  chunk.used_rows = &chunk.selected->rows;
+  chunk.row_bytes = matrices.bytes() / matrices.rows;
+  return matrices.within(chunk.used_rows);
+}
+
 void Program::count_extents() const {
   for (const auto& count : counters_) count();
 }
@@ -72,9 +111,12 @@ void Program::append(Operation operation) {
   operation.turn = turn_;
   operation.stage = stage_;
   for (Operand& operand : operation.operands) {
+    if (!operand.value) continue;
+    const Chunk& chunk = chunks_[operand.value.chunk];
+    TIERCEL_ASSERT(chunk.selected == nullptr ||
+                   (operand.access == Access::read && operand.value.used_rows == chunk.used_rows));
     // The rest of a chunk has to survive a write to part of it.
-    if (operand.value && operand.access == Access::overwrite &&
-        operand.value.bytes() < chunks_[operand.value.chunk].bytes) {
+    if (operand.access == Access::overwrite && operand.value.bytes() < chunk.bytes) {
       operand.access = Access::modify;
     }
   }

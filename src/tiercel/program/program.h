@@ -15,6 +15,9 @@
 
 namespace tiercel {
 
+struct SelectedParts;
+struct Selection;
+
 enum class Phase : uint8_t { load, update, forward, recompute, backward, save };
 
 /// Activations live within one program. The other kinds are state, which outlives it.
@@ -27,6 +30,7 @@ struct Chunk {
   /// If its rows follow the data, transfers move only the used ones.
   const Extent* used_rows = nullptr;
   int64_t row_bytes = 0;
+  const SelectedParts* selected = nullptr;  ///< If a run needs only some parts of it.
 
   /// In whole pages, with `size` as Extent::expected or Extent::count.
   int64_t moved_bytes(int64_t Extent::*size) const;
@@ -113,6 +117,16 @@ class Program {
   /// A contiguous value with each of its rows cut into so many equal rows.
   Value split_rows(Value value, int64_t parts);
 
+  /// Has the host find out which of so many parts a run needs, by asking `is_chosen` about each.
+  /// That gets the contiguous `evidence`, whose values take 4 bytes. A schedule that fetches none
+  /// of the parts leaves this out.
+  const Selection& decide(Value evidence, int64_t parts, int64_t expected,
+                          std::function<bool(Tensor evidence, int64_t part)> is_chosen);
+  /// Says that `matrices`, a whole chunk, are some `parts` of a selection, one under the other.
+  /// The program may use that chunk only through the result, and only for the chosen parts.
+  Value select(Value matrices, const Selection& selection, Range parts);
+  const std::vector<std::shared_ptr<Selection>>& selections() const { return selections_; }
+
   /// Adds a call that comes before each run, and sets the counts of extents. It keeps them alive.
   void count_with(std::function<void()> count) { counters_.push_back(std::move(count)); }
   void count_extents() const;
@@ -162,6 +176,8 @@ class Program {
   std::vector<Operation> operations_;
   std::vector<std::function<void()>> counters_;
   std::map<std::pair<const Extent*, int64_t>, std::shared_ptr<Extent>> multiples_;
+  std::vector<std::shared_ptr<Selection>> selections_;
+  std::vector<std::shared_ptr<SelectedParts>> selected_parts_;
   Turn turn_ = Turn::every;
   Phase phase_ = Phase::forward;
   int32_t stage_ = 0;

@@ -3,7 +3,10 @@
 #include <algorithm>
 #include <array>
 #include <ranges>
+#include <set>
 #include <utility>
+
+#include "tiercel/program/selection.h"
 
 namespace tiercel {
 namespace {
@@ -24,8 +27,8 @@ struct Happening {
   bool is_arrival() const { return moment < Moment::operation; }
 };
 
-std::vector<Happening> happenings_of(const Program& program, GroupRole role, Placement& host,
-                                     Placement& device) {
+std::vector<Happening> happenings_of(const Program& program, const std::vector<bool>& runs,
+                                     Placement& host, Placement& device) {
   std::vector<Happening> all;
   const auto add_stays = [&](Placement& placement, Level level, Moment arrival, Moment write_back) {
     for (Stay& stay : placement.stays) {
@@ -37,7 +40,7 @@ std::vector<Happening> happenings_of(const Program& program, GroupRole role, Pla
   add_stays(device, kOnDevice, Moment::device_arrival, Moment::download);
   for (int64_t time = 0; const Operation& operation : program.operations()) {
     const Level level = program.is_stream(operation.queue) ? kOnDevice : kOnHost;
-    if (role.runs(operation.turn)) all.push_back({time, Moment::operation, level});
+    if (runs[time]) all.push_back({time, Moment::operation, level});
     ++time;
   }
   std::ranges::sort(all, {}, [](const Happening& one) { return std::pair(one.time, one.moment); });
@@ -111,9 +114,29 @@ void drop_unread(const Program& program, const std::vector<Happening>& happening
 
 }  // namespace
 
-void drop_idle_transfers(const Program& program, GroupRole role, Placement& host,
-                         Placement& device) {
-  const std::vector<Happening> happenings = happenings_of(program, role, host, device);
+std::vector<bool> running_operations(const Program& program, GroupRole role, const Placement& host,
+                                     const Placement& device) {
+  std::vector<bool> runs;
+  runs.reserve(program.operations().size());
+  for (const Operation& operation : program.operations()) runs.push_back(role.runs(operation.turn));
+  if (program.selections().empty()) return runs;
+  std::set<const Selection*> fetched;
+  for (const Placement* placement : {&host, &device}) {
+    for (const Stay& stay : placement->stays) {
+      const SelectedParts* selected = program.chunks()[stay.chunk].selected;
+      if (stay.fetched && selected != nullptr) fetched.insert(&selected->selection);
+    }
+  }
+  for (const auto& selection : program.selections()) {
+    if (fetched.contains(selection.get())) continue;
+    std::fill_n(runs.begin() + selection->deciding.begin, selection->deciding.size(), false);
+  }
+  return runs;
+}
+
+void drop_idle_transfers(const Program& program, GroupRole role, const std::vector<bool>& runs,
+                         Placement& host, Placement& device) {
+  const std::vector<Happening> happenings = happenings_of(program, runs, host, device);
   drop_unchanged(program, happenings);
   drop_unread(program, happenings, needed_at_end(program, role, host, device));
 }

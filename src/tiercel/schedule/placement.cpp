@@ -38,6 +38,7 @@ std::vector<Stay> stays_of(const Usage& usage, const Retention& retention) {
           .fetched = visit.needs_content && !kept[i],
           .last_write = visit.last_write,
           .needed_later = !below_after.empty() || (chunk.needed_across(i + 1) && !kept[i + 1])};
+      if (stay.fetched) stay.bounds.begin = std::max(stay.bounds.begin, chunk.earliest_fetch);
       if (kept[i + 1]) stay.time.end = usage.gap_time(chunk, i + 1).end;
       if (kept[i] && i > 0) {
         extend(stays.back(), stay);

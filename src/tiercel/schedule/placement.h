@@ -10,7 +10,9 @@ namespace tiercel {
 struct Stay {
   ChunkId chunk = 0;
   Range time;
-  Range bounds;  ///< How far `time` may grow before the tier below works on the chunk.
+  /// How far `time` may grow before the tier below works on the chunk, or before it is known which
+  /// parts to fetch.
+  Range bounds;
   int64_t offset = 0;
   bool fetched = false;       ///< Whether it starts with a fetch from the tier below.
   int64_t last_write = -1;    ///< The last operation that changes the chunk, if any does.

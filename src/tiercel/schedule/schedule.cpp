@@ -5,6 +5,7 @@
 
 #include "tiercel/core/interruption.h"
 #include "tiercel/core/pages.h"
+#include "tiercel/program/selection.h"
 #include "tiercel/schedule/group_transfers.h"
 #include "tiercel/schedule/tier_hazards.h"
 
@@ -54,13 +55,13 @@ class Assembler {
         device_(program_, device),
         checkpointed_(checkpointed) {}
 
-  void assemble(GroupRole role) {
+  void assemble(const std::vector<bool>& running) {
     for (int64_t time = 0; time < std::ssize(program_.operations()); ++time) {
       check_interruption();
       bring_in(host_, Queue::read, time);
       bring_in(device_, Queue::upload, time);
       const Operation& operation = program_.operations()[time];
-      const bool runs = role.runs(operation.turn);
+      const bool runs = running[time];
       if (runs) add_operation(operation);
       downloaded_.clear();
       while (const Stay* stay = device_.write_backs.take_due(time)) {
@@ -90,6 +91,18 @@ class Assembler {
     }
   }
 
+  /// The host's operation that says which of the chunk's parts to fetch, if there is one.
+  Frontier decision_for(const Chunk& chunk) const {
+    Frontier after{};
+    if (chunk.selected == nullptr) return after;
+    const Operation* decider = &program_.operations()[chunk.selected->selection.deciding.end - 1];
+    const std::vector<Entry>& entries = schedule_.queue(Queue::host);
+    const auto entry = std::ranges::lower_bound(entries, decider, {}, &Entry::operation);
+    TIERCEL_ASSERT(entry != entries.end() && entry->operation == decider);
+    after[index_of(Queue::host)] = static_cast<int32_t>(entry - entries.begin() + 1);
+    return after;
+  }
+
   void add_transfer(Queue queue, const Stay& stay) {
     uses_ = {{&host_.hazards[stay.chunk], queue == Queue::read || queue == Queue::download}};
     if (program_.is_stream(queue))
@@ -97,7 +110,8 @@ class Assembler {
     // State keeps its place on storage, since the next program may read it.
     const Chunk& chunk = program_.chunks()[stay.chunk];
     const bool is_state = chunk.kind != ChunkKind::activations && !chunk.carried;
-    add(queue, {.chunk = stay.chunk,
+    add(queue, {.after = decision_for(chunk),
+                .chunk = stay.chunk,
                 .bytes = chunk.moved_bytes(&Extent::expected),
                 .last_read = queue == Queue::read && !is_state && !stay.needed_later});
   }
@@ -186,14 +200,15 @@ int64_t Schedule::traffic_bytes(Queue which) const {
 Schedule make_schedule(std::shared_ptr<const Program> program, const Placement& host,
                        const Placement& device, bool checkpointed, GroupRole role) {
   Schedule schedule{.program = std::move(program)};
-  if (schedule.program->groups() == 1) {
-    Assembler(schedule, host, device, checkpointed).assemble(role);
+  const std::vector<bool> runs = running_operations(*schedule.program, role, host, device);
+  if (schedule.program->groups() == 1 && schedule.program->selections().empty()) {
+    Assembler(schedule, host, device, checkpointed).assemble(runs);
     return schedule;
   }
   Placement own_host = host;
   Placement own_device = device;
-  drop_idle_transfers(*schedule.program, role, own_host, own_device);
-  Assembler(schedule, own_host, own_device, checkpointed).assemble(role);
+  drop_idle_transfers(*schedule.program, role, runs, own_host, own_device);
+  Assembler(schedule, own_host, own_device, checkpointed).assemble(runs);
   // A step has up to four of these, within the memory that is set aside for planning.
   for (std::vector<Entry>& entries : schedule.queues) entries.shrink_to_fit();
   schedule.offsets.shrink_to_fit();

@@ -48,7 +48,11 @@ struct Schedule {
   std::vector<int64_t> offsets;  ///< Of chunks, in the arena of the tier where the entry runs.
 
   const std::vector<Entry>& queue(Queue which) const { return queues[index_of(which)]; }
-  /// Of a transfer, in the run that is under way.
+  /// Null unless a transfer moves only some parts of its chunk.
+  const SelectedParts* selected_parts(const Entry& entry) const {
+    return program->chunks()[entry.chunk].selected;
+  }
+  /// Of a transfer, in the run that is under way. Selected parts lie anywhere within them.
   int64_t moved_bytes(const Entry& entry) const {
     return program->chunks()[entry.chunk].moved_bytes(&Extent::count);
   }

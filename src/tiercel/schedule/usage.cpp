@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "tiercel/core/pages.h"
+#include "tiercel/program/selection.h"
 
 namespace tiercel {
 namespace {
@@ -69,6 +70,17 @@ void add_shares(const Program& program, Usage& usage) {
   }
 }
 
+void add_selections(const Program& program, Usage& usage) {
+  for (size_t id = 0; id < usage.chunks.size(); ++id) {
+    const SelectedParts* selected = program.chunks()[id].selected;
+    if (selected == nullptr) continue;
+    ChunkUsage& chunk = usage.chunks[id];
+    chunk.used_share *= selected->selection.share;
+    chunk.earliest_fetch = selected->selection.deciding.end;
+    TIERCEL_ASSERT(chunk.visits.empty() || chunk.visits.front().time.begin >= chunk.earliest_fetch);
+  }
+}
+
 /// Both lists are in the order of time.
 Usage usage_of(const Program& program, const std::vector<Touch>& touches,
                const std::vector<Touch>& below) {
@@ -84,6 +96,7 @@ Usage usage_of(const Program& program, const std::vector<Touch>& touches,
     add_to_visits(usage.chunks[touch.chunk].visits, touch,
                   program.operations()[touch.time.begin].stage);
   }
+  add_selections(program, usage);
   for (ChunkUsage& chunk : usage.chunks) {
     chunk.needed_at_end = chunk.is_state() && program.lifetime() != Lifetime::closing;
     if (chunk.visits.empty()) continue;

@@ -25,9 +25,11 @@ struct ChunkUsage {
   bool needed_at_end = false;  ///< Whether the next program depends on its content.
   /// When the tier below works on the chunk, which therefore has to be there.
   std::vector<int64_t> used_below;
-  /// The parts of a step's groups that use the chunk, and that change it.
+  /// The parts of a step's groups that use the chunk, and that change it. Of a chunk with selected
+  /// parts, only those are used.
   double used_share = 0;
   double changed_share = 0;
+  int64_t earliest_fetch = 0;  ///< Before this time, it is not known which parts to fetch.
 
   bool is_state() const { return kind != ChunkKind::activations; }
 

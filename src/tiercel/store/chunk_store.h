@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "tiercel/core/error.h"
+#include "tiercel/core/range.h"
 
 namespace tiercel {
 
@@ -55,6 +56,13 @@ class ChunkStore {
   virtual void write(ChunkId chunk, std::span<const std::byte> bytes, Completion done) = 0;
   /// Gives exactly the bytes last written, or a RunError that names the path.
   virtual void read(ChunkId chunk, std::span<std::byte> bytes, Completion done) = 0;
+  /// Has later writes of the chunk store each run of `part_bytes` so that it can be read alone.
+  virtual void divide(ChunkId chunk, int64_t part_bytes) = 0;
+  /// Like `read`, but only the `wanted` runs of the bytes are sure to be filled. Those are in
+  /// order, and need no alignment. Of a divided chunk it reads just the pages of the parts that
+  /// they touch.
+  virtual void read_runs(ChunkId chunk, std::span<std::byte> bytes, std::span<const Range> wanted,
+                         Completion done) = 0;
   /// Frees the chunk's space, if it has any. May be called from a Completion.
   virtual void discard(ChunkId chunk) = 0;
   /// Ends every started transfer soon, with or without an error, and waits for that.

@@ -30,6 +30,11 @@ struct LossyStore final : ChunkStore {
   void write(ChunkId chunk, std::span<const std::byte> bytes, Completion done) override {
     store.write(chunk, bytes, std::move(done));
   }
+  void divide(ChunkId chunk, int64_t part_bytes) override { store.divide(chunk, part_bytes); }
+  void read_runs(ChunkId chunk, std::span<std::byte> bytes, std::span<const Range> wanted,
+                 Completion done) override {
+    store.read_runs(chunk, bytes, wanted, std::move(done));
+  }
   void probe(std::span<std::byte> buffer) override { store.probe(buffer); }
   void reserve(int64_t bytes, int64_t chunks) override { store.reserve(bytes, chunks); }
   void discard(ChunkId chunk) override { store.discard(chunk); }

@@ -1,3 +1,5 @@
+#include <algorithm>
+#include <array>
 #include <atomic>
 
 #include "store/fixtures.h"
@@ -29,6 +31,29 @@ TEST_F(Tier, SpreadsEvenOneChunkByTheRates) {
   EXPECT_EQ(paths[0].bytes_written, 4 * kMiB);
   EXPECT_EQ(paths[1].bytes_written, 2 * kMiB);
   EXPECT_EQ(paths[1].bytes_read, 2 * kMiB);
+}
+
+TEST_F(Tier, ReadsOnlyTheWantedPartsOfADividedChunk) {
+  constexpr int64_t kParts = 8;
+  // Of several pieces, of whole pages, sharing pages with their neighbours, and within a page.
+  for (const int64_t part_bytes :
+       {5 * kMiB / 2, 3 * kPageBytes, 5 * kPageBytes / 2, int64_t{1536}}) {
+    open({folder("a"), folder("b")});
+    store_->divide(0, part_bytes);
+    put(0, kParts * part_bytes, 1);
+    const std::array wanted{Range{1, 2}.scaled(part_bytes), Range{6, 8}.scaled(part_bytes)};
+    const Pages written = noise(kParts * part_bytes, 1);
+    const Pages found(written.size());
+    await([&](Completion done) { store_->read_runs(0, found.span(), wanted, std::move(done)); });
+    int64_t pages = 0;
+    for (const Range run : wanted) {
+      EXPECT_TRUE(std::ranges::equal(found.span().subspan(run.begin, run.size()),
+                                     written.span().subspan(run.begin, run.size())));
+      pages += ceil_div(run.end, kPageBytes) - run.begin / kPageBytes;
+    }
+    EXPECT_EQ(store_->paths()[0].bytes_read + store_->paths()[1].bytes_read, pages * kPageBytes);
+    EXPECT_TRUE(holds(0, written.size(), 1));
+  }
 }
 
 TEST_F(Tier, SharesOutSmallChunksToo) {

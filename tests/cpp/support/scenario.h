@@ -45,8 +45,7 @@ struct Scenario {
             .seed = seed};
   }
 
-  Plan plan(const Planner& planner) const {
-    const RecipePlacer placer(planner.programs(recipe));
+  RunSchedules schedules(const RecipePlacer& placer) const {
     const auto times = [](double factor, int64_t bytes) {
       return static_cast<int64_t>(factor * static_cast<double>(bytes));
     };
@@ -55,8 +54,11 @@ struct Scenario {
     Arenas arenas{.device_bytes = times(device_room + 4 * window, device)};
     const int64_t host = placer.smallest_host_bytes(arenas.device_bytes);
     arenas.host_bytes = times(host_room + 4 * window, host) + times(4 * window, device);
-    Plan result{recipe,
-                placer.schedules(arenas, {times(window, device), times(window, host), saving})};
+    return placer.schedules(arenas, {times(window, device), times(window, host), saving});
+  }
+
+  Plan plan(const Planner& planner) const {
+    Plan result{recipe, schedules(RecipePlacer(planner.programs(recipe)))};
     inspect(result);
     return result;
   }

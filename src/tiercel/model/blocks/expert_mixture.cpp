@@ -39,7 +39,7 @@ class ExpertMixture final : public Body {
     saved.input = norm_ ? norm_->forward(pass, x) : Normalized{x};
     if (!saved.projected) {
       const RoutedRows& rows = saved.routed.rows;
-      saved.projected = up_.forward(pass, rows.spread(program, saved.input.y), rows.offsets);
+      saved.projected = up_.forward(pass, rows.spread(program, saved.input.y), rows);
     }
     saved.weighted = activated(program, kind_, gates(saved), multipliers(saved), clamping_);
     weigh_rows(program, saved.routed.row_weights, saved.weighted);
@@ -50,7 +50,7 @@ class ExpertMixture final : public Body {
     const RoutedRows& rows = saved.routed.rows;
     Value others = shared_ ? shared_->output(pass, saved.shared, residual) : residual;
     if (output_biases_) others = with_output_biases(pass, saved.routed.all_weights, others);
-    return summed(pass, "sum outputs", rows, down_.forward(pass, saved.weighted, rows.offsets),
+    return summed(pass, "sum outputs", rows, down_.forward(pass, saved.weighted, rows),
                   residual ? DType::f32 : pass.dtype, others);
   }
 

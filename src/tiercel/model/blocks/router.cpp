@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "tiercel/model/blocks/id_table.h"
 #include "tiercel/model/parts/elementwise.h"
 
 namespace tiercel {
@@ -14,6 +15,13 @@ std::optional<ParameterId> vector_if_declared(ParameterTable& table, TensorId te
 
 Value weights_if_any(const Pass& pass, std::optional<ParameterId> parameter) {
   return parameter ? pass.parameters.weights(*parameter) : Value{};
+}
+
+Value logits_of(Program& program, Value tokens, Value logits) {
+  const Value taken = program.temporary_like(logits, DType::f32, logits.cols);
+  program.zero(taken);
+  add_lookup(program, logits, 0, tokens, taken);
+  return taken;
 }
 
 }  // namespace
@@ -35,6 +43,7 @@ Router::Routed Router::forward(const Pass& pass, const MicroBatch& batch, Value 
   Routed routed{.input = norm_ ? norm_->forward(pass, x) : Normalized{x}};
   if (norm_) routed.input.y = scaled(program, routed.input.y, input_scale_, pass.dtype);
   routed.logits = projection_.forward_in_f32(pass, routed.input.y);
+  if (batch.routed_like) routed.logits = logits_of(program, batch.routed_like, routed.logits);
   // The caller has `x` anyway, or computes it again.
   if (!norm_) routed.input = {};
 
@@ -60,6 +69,7 @@ Router::Routed Router::forward(const Pass& pass, const MicroBatch& batch, Value 
                     pass.routers.tallies.slice_rows({index_, index_ + 1}));
   }
   routed.rows = RoutedRows::of(program, routed.choices, experts);
+  if (pass.extends_cache) routed.rows.select_experts(program);
   routed.row_weights = routed.rows.by_row(program, weights);
   return routed;
 }

@@ -5,6 +5,15 @@
 #include "tiercel/model/lora.h"
 
 namespace tiercel {
+namespace {
+
+/// The stacked matrices of some `experts`, to multiply `rows` by.
+Value matrices_for(const Pass& pass, ParameterId parameter, Range experts, const RoutedRows& rows) {
+  const Value all = pass.parameters.weights(parameter);
+  return rows.selection != nullptr ? pass.program.select(all, *rows.selection, experts) : all;
+}
+
+}  // namespace
 
 ExpertLinear ExpertLinear::from_hidden(ParameterTable& table, std::vector<TensorRows> parts) {
   return {table, {std::move(parts), Axis::x, table.hidden(), Axis::y}};
@@ -44,7 +53,7 @@ RowGroups ExpertLinear::groups(Value offsets, Range experts) const {
           static_cast<double>(experts.size()) / static_cast<double>(experts_.size())};
 }
 
-Value ExpertLinear::forward(const Pass& pass, Value x, Value offsets) const {
+Value ExpertLinear::forward(const Pass& pass, Value x, const RoutedRows& rows) const {
   Program& program = pass.program;
   const Value y = program.temporary_like(x, pass.dtype, tiles_.back().rows.end);
   Value biases =
@@ -54,35 +63,35 @@ Value ExpertLinear::forward(const Pass& pass, Value x, Value offsets) const {
   for (const ExpertTile& tile : tiles_) {
     multiply(program, "experts",
              {.a = x,
-              .b = pass.parameters.weights(tile.parameter),
+              .b = matrices_for(pass, tile.parameter, tile.experts, rows),
               .c = y.slice_cols(tile.rows),
               .transpose_b = true,
               .bias = biases.slice_rows(tile.experts).slice_cols(tile.rows),
-              .groups = groups(offsets, tile.experts)});
+              .groups = groups(rows.offsets, tile.experts)});
   }
   if (factors_) {
-    const Value reduced = reduce(pass, x, offsets);
+    const Value reduced = reduce(pass, x, rows);
     multiply(program, "expert adapter output",
              {.a = reduced,
-              .b = pass.parameters.weights(factors_->b),
+              .b = matrices_for(pass, factors_->b, experts_, rows),
               .c = y,
               .transpose_b = true,
               .addend = y,
-              .groups = {offsets}});
+              .groups = {rows.offsets}});
   }
   if (opens_) program.all_reduce("sum outputs", Axis::y, y);
   return y;
 }
 
-Value ExpertLinear::reduce(const Pass& pass, Value x, Value offsets) const {
+Value ExpertLinear::reduce(const Pass& pass, Value x, const RoutedRows& rows) const {
   const Value reduced = pass.program.temporary_like(x, pass.dtype, factors_->rank);
   multiply(pass.program, "expert adapter input",
            {.a = x,
-            .b = pass.parameters.weights(factors_->a),
+            .b = matrices_for(pass, factors_->a, experts_, rows),
             .c = reduced,
             .transpose_b = true,
             .scale = factors_->scale,
-            .groups = {offsets}});
+            .groups = {rows.offsets}});
   return reduced;
 }
 
@@ -137,7 +146,7 @@ void ExpertLinear::add_weight_gradients(const Pass& pass, const MicroBatch& batc
   }
   if (factors_) {
     add(factors_->a, dreduced, x, experts_);
-    add(factors_->b, dy, reduce(pass, x, offsets), experts_);
+    add(factors_->b, dy, reduce(pass, x, {.offsets = offsets}), experts_);
   }
   if (const Value dbiases = bias_ ? pass.parameters.gradient(*bias_) : Value{}) {
     pass.program.compute(

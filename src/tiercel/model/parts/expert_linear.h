@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "tiercel/model/parts/pass.h"
+#include "tiercel/model/parts/routed_rows.h"
 
 namespace tiercel {
 
@@ -16,7 +17,7 @@ class ExpertLinear {
   /// It leaves out the biases, which the caller can add for less to the sum of a token's rows.
   static ExpertLinear to_hidden(ParameterTable& table, TensorId matrices, Range inputs);
 
-  Value forward(const Pass& pass, Value x, Value offsets) const;
+  Value forward(const Pass& pass, Value x, const RoutedRows& rows) const;
   /// Adds to the gradients of the parameters, and returns that of `x`.
   Value backward(const Pass& pass, const MicroBatch& batch, Value x, Value offsets, Value dy) const;
 
@@ -34,7 +35,7 @@ class ExpertLinear {
   std::optional<Factors> add_factors(ParameterTable& table, const MatrixLayout& layout) const;
   RowGroups groups(Value offsets, Range experts) const;
   /// scale · x · Aᵀ
-  Value reduce(const Pass& pass, Value x, Value offsets) const;
+  Value reduce(const Pass& pass, Value x, const RoutedRows& rows) const;
   /// Adds the adapter's term to `dx`, and returns the gradient of x · Aᵀ.
   Value add_adapter_gradient(const Pass& pass, Value dy, Value offsets, Value dx) const;
   void add_weight_gradients(const Pass& pass, const MicroBatch& batch, Value x, Value offsets,

@@ -57,6 +57,9 @@ struct MicroBatch {
   std::vector<Value> rotations;
   Value rotation_rows;  ///< 0, 1, 2 and so on.
   Value is_real;        ///< As in Routing, where routers count.
+  /// If present: for each token, the one whose experts it takes. In decoding, a sequence that has
+  /// ended thus causes no read of its own.
+  Value routed_like;
   std::shared_ptr<Handovers> handovers = std::make_shared<Handovers>();
 
   /// At most.

@@ -1,5 +1,7 @@
 #include "tiercel/model/parts/routed_rows.h"
 
+#include <cmath>
+
 namespace tiercel {
 namespace {
 
@@ -24,6 +26,18 @@ RoutedRows RoutedRows::of(Program& program, Value choices, int64_t experts) {
       },
       in(choices), out(rows.places), out(rows.offsets));
   return rows;
+}
+
+void RoutedRows::select_experts(Program& program) {
+  const int64_t experts = offsets.cols - 1;
+  // Taking the tokens to choose evenly and independently.
+  const double passed_over =
+      std::pow(1 - static_cast<double>(places.cols) / static_cast<double>(experts),
+               static_cast<double>(places.expected_rows()));
+  const int64_t expected = std::llround((1 - passed_over) * static_cast<double>(experts));
+  selection = &program.decide(offsets, experts, expected, [](Tensor offsets, int64_t expert) {
+    return offsets.row<int32_t>(0)[expert] < offsets.row<int32_t>(0)[expert + 1];
+  });
 }
 
 Value RoutedRows::spread(Program& program, Value tokens) const {

@@ -8,8 +8,11 @@ namespace tiercel {
 struct RoutedRows {
   Value places;  ///< As in ChoiceOrder, like the next.
   Value offsets;
+  const Selection* selection = nullptr;  ///< If set, only the experts that have rows are fetched.
 
   static RoutedRows of(Program& program, Value choices, int64_t experts);
+  /// Sets `selection`. That pays for a few tokens, though no expert can then be prefetched.
+  void select_experts(Program& program);
 
   /// A copy of each token's row for each of its choices.
   Value spread(Program& program, Value tokens) const;

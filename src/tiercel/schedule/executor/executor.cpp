@@ -4,6 +4,7 @@
 
 #include "tiercel/core/activity.h"
 #include "tiercel/core/interruption.h"
+#include "tiercel/program/selection.h"
 
 namespace tiercel {
 namespace {
@@ -147,7 +148,11 @@ void Executor::start(Queue queue, int32_t index) {
   if (can_spare(queue, entry) && state_.cutter->is_cut()) return done(nullptr);
   const std::span bytes =
       arena_.span().subspan(schedule.offsets[entry.first_offset], schedule.moved_bytes(entry));
-  if (queue == Queue::read) {
+  if (const SelectedParts* selected = schedule.selected_parts(entry)) {
+    selected->find_chosen(chosen_runs_);
+    if (chosen_runs_.empty()) return done(nullptr);
+    hardware_.store.read_runs(entry.chunk, bytes, chosen_runs_, std::move(done));
+  } else if (queue == Queue::read) {
     hardware_.store.read(entry.chunk, bytes, std::move(done));
   } else {
     hardware_.store.write(entry.chunk, bytes, std::move(done));

@@ -52,6 +52,7 @@ class Executor {
   Pages arena_;
   std::vector<Tensor> task_tensors_;
   std::vector<Tensor> collective_tensors_;
+  std::vector<Range> chosen_runs_;  ///< Of the read that is being started.
   Clock::time_point next_poll_;
   StateSink* sink_ = nullptr;
 

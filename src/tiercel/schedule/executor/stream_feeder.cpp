@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "tiercel/core/await.h"
+#include "tiercel/program/selection.h"
 
 namespace tiercel {
 namespace {
@@ -124,10 +125,7 @@ void StreamFeeder::launch(Queue queue, int32_t index) {
     }
   }
   if (entry.operation == nullptr) {
-    const std::span host(host_arena_ + schedule.offsets[entry.first_offset],
-                         static_cast<size_t>(schedule.moved_bytes(entry)));
-    std::byte* memory = device_arena_.get() + schedule.offsets[entry.first_offset + 1];
-    queue == Queue::upload ? device_.upload(host, memory) : device_.download(memory, host);
+    launch_transfer(queue, entry);
   } else if (!state_.skips(*entry.operation)) {
     resolve_operands(schedule, entry, device_arena_.get(), tensors_);
     is_axis(queue) ? device_.collective(collective_of(*entry.operation, tensors_))
@@ -138,6 +136,21 @@ void StreamFeeder::launch(Queue queue, int32_t index) {
     device_.notify(stream, [this, queue, index](const std::exception_ptr& error) {
       heard_of(queue, index, error);
     });
+  }
+}
+
+void StreamFeeder::launch_transfer(Queue queue, const Entry& entry) {
+  const Schedule& schedule = *state_.schedule;
+  const std::span host(host_arena_ + schedule.offsets[entry.first_offset],
+                       static_cast<size_t>(schedule.moved_bytes(entry)));
+  std::byte* memory = device_arena_.get() + schedule.offsets[entry.first_offset + 1];
+  if (const SelectedParts* selected = schedule.selected_parts(entry)) {
+    selected->find_chosen(chosen_runs_);
+    for (const Range run : chosen_runs_) {
+      device_.upload(host.subspan(run.begin, run.size()), memory + run.begin);
+    }
+  } else {
+    queue == Queue::upload ? device_.upload(host, memory) : device_.download(memory, host);
   }
 }
 

@@ -39,6 +39,7 @@ class StreamFeeder {
   std::optional<Queue> ready_queue() const;
   bool may_launch(const Entry& entry) const;
   void launch(Queue queue, int32_t index);
+  void launch_transfer(Queue queue, const Entry& entry);
   void heard_of(Queue queue, int32_t index, const std::exception_ptr& error);
 
   RunState& state_;
@@ -48,6 +49,7 @@ class StreamFeeder {
   std::shared_ptr<std::byte> device_arena_;
   bool timed_;
   std::vector<Tensor> tensors_;
+  std::vector<Range> chosen_runs_;
   std::optional<Fetch> fetch_;  ///< Under the mutex of `state_`.
   std::thread thread_;
 };

@@ -1,6 +1,7 @@
 #include "tiercel/store/tier/tier.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "tiercel/core/pages.h"
@@ -31,7 +32,18 @@ void check_alignment(std::span<const std::byte> bytes) {
   TIERCEL_ASSERT(!bytes.empty() && bytes.size() % kPageBytes == 0);
 }
 
-/// The read or write of a whole chunk. The tier's mutex guards what changes.
+/// Where the piece that starts at `offset` has to end. A page that two parts share stands alone.
+int64_t next_cut(int64_t offset, int64_t part_bytes) {
+  const int64_t part_end = (offset / part_bytes + 1) * part_bytes;
+  return std::max(part_end / kPageBytes * kPageBytes, offset + kPageBytes);
+}
+
+bool overlaps_any(const Piece& piece, std::span<const Range> runs) {
+  const auto run = std::ranges::upper_bound(runs, piece.offset, {}, &Range::end);
+  return run != runs.end() && run->begin < piece.offset + piece.place.bytes;
+}
+
+/// The read or write of a chunk. The tier's mutex guards what changes.
 struct Transfer {
   ChunkId chunk;
   std::byte* data;
@@ -46,6 +58,11 @@ struct Transfer {
   void fail(const std::exception_ptr& cause) {
     if (!error) error = cause;
   }
+};
+
+struct ChunkRecord {
+  std::vector<Piece> pieces;
+  int64_t part_bytes = 0;  ///< If it is divided.
 };
 
 /// What the tier remembers of a path's failures.
@@ -102,18 +119,35 @@ class Tier final : public ChunkStore {
     release(chunk);
     for (Member& member : members_) try_if_due(member);
     const auto transfer = begin(chunk, const_cast<std::byte*>(bytes.data()), std::move(done));
-    write_range(transfer, 0, std::ssize(bytes));
+    const int64_t part_bytes = record_of(chunk).part_bytes;
+    for (int64_t offset = 0, end = 0; offset < std::ssize(bytes); offset = end) {
+      end = std::ssize(bytes);
+      if (part_bytes > 0) end = std::min(end, next_cut(offset, part_bytes));
+      write_range(transfer, offset, end - offset);
+    }
     settle(*transfer, lock);
   }
 
+  void divide(ChunkId chunk, int64_t part_bytes) override {
+    const Lock lock(mutex_);
+    record_of(chunk).part_bytes = part_bytes;
+  }
+
   void read(ChunkId chunk, std::span<std::byte> bytes, Completion done) override {
+    read_runs(chunk, bytes, std::array{Range{0, std::ssize(bytes)}}, std::move(done));
+  }
+
+  void read_runs(ChunkId chunk, std::span<std::byte> bytes, std::span<const Range> wanted,
+                 Completion done) override {
     check_alignment(bytes);
     Lock lock(mutex_);
     int64_t stored_bytes = 0;
     for (const Piece& piece : pieces_of(chunk)) stored_bytes += piece.place.bytes;
     const auto transfer = begin(chunk, bytes.data(), std::move(done));
     if (stored_bytes == std::ssize(bytes)) {
-      for (const Piece& piece : pieces_of(chunk)) read_piece(transfer, piece, 1);
+      for (const Piece& piece : pieces_of(chunk)) {
+        if (overlaps_any(piece, wanted)) read_piece(transfer, piece, 1);
+      }
     } else {
       transfer->fail(std::make_exception_ptr(
           RunError("chunk {} holds {} bytes, not {}", chunk, stored_bytes, bytes.size())));
@@ -193,11 +227,12 @@ class Tier final : public ChunkStore {
 
   Health& health_of(const Member& member) { return healths_[&member - members_.data()]; }
 
-  std::vector<Piece>& pieces_of(ChunkId chunk) {
+  ChunkRecord& record_of(ChunkId chunk) {
     TIERCEL_ASSERT(chunk >= 0);
     if (chunk >= std::ssize(chunks_)) chunks_.resize(static_cast<size_t>(chunk) + 1);
     return chunks_[chunk];
   }
+  std::vector<Piece>& pieces_of(ChunkId chunk) { return record_of(chunk).pieces; }
 
   void release(ChunkId chunk) {
     for (const Piece& piece : pieces_of(chunk)) piece.member->path->release(piece.place);
@@ -432,7 +467,7 @@ class Tier final : public ChunkStore {
   const Stopwatch clock_;
   mutable std::mutex mutex_;
   std::condition_variable idle_;
-  std::vector<std::vector<Piece>> chunks_;
+  std::vector<ChunkRecord> chunks_;
   int64_t reserved_bytes_ = 0;
   int transfers_ = 0;
   int cancellers_ = 0;
