@@ -64,7 +64,7 @@ void TensorDeclarer::bias(Role role, std::string_view module, int64_t width, int
 void TensorDeclarer::filters(Role role, std::string_view module, TensorShape shape) {
   add({.id = {role},
        .shape = shape,
-       .initial = {InitialValues::Kind::normal, model_.initializer_range},
+       .initial = usual_values(),
        .module = std::string(module),
        .holding = Holding::filters});
 }

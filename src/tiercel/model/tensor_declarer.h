@@ -15,6 +15,10 @@ class TensorDeclarer {
                  std::vector<TensorSpec>& tensors);
 
   int64_t hidden() const { return model_.hidden; }
+  /// The random values that a matrix starts with.
+  InitialValues usual_values() const {
+    return {InitialValues::Kind::normal, model_.initializer_range};
+  }
 
   /// A body's tensors, and those of the norms around it.
   void block(const BlockConfig& block);

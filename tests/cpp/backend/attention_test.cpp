@@ -9,13 +9,15 @@ namespace {
 /// Both passes in doubles, one query at a time.
 class Reference {
  public:
-  Reference(const Attention& operands, Tensor dout)
+  Reference(const Attention& operands, Tensor dout, Tensor sinks)
       : out(dout.rows, dout.cols),
         log_sums(operands.log_sums.rows, dout.rows),
         dq(out),
         dk(dout.rows, operands.k.cols),
         dv(dk),
+        dsinks(dout.rows, log_sums.rows),
         operands_(operands),
+        sinks_(sinks),
         q_(operands.q),
         k_(operands.k),
         v_(operands.v),
@@ -25,7 +27,7 @@ class Reference {
     }
   }
 
-  Values out, log_sums, dq, dk, dv;
+  Values out, log_sums, dq, dk, dv, dsinks;
 
  private:
   void attend(int64_t head, int64_t query) {
@@ -37,7 +39,8 @@ class Reference {
     std::vector<double> weights(reach + 1);
     std::vector<double> pulls(reach + 1);
     std::vector<double> slopes(reach + 1, operands_.scale);
-    double total = 0;
+    const double sink = sinks_ ? std::exp(get(sinks_, 0, head)) : 0;
+    double total = sink;
     double mean_pull = 0;
     for (int64_t back = 0; back <= reach; ++back) {
       double score = 0;
@@ -55,6 +58,7 @@ class Reference {
       mean_pull += weights[back] * pulls[back];
     }
     log_sums(head, query) = std::log(total);
+    dsinks(query, head) = sink / total * (0 - mean_pull / total);
     for (int64_t back = 0; back <= reach; ++back) {
       const int64_t key = query - back;
       const double probability = weights[back] / total;
@@ -69,6 +73,7 @@ class Reference {
   }
 
   const Attention& operands_;
+  Tensor sinks_;
   Values q_, k_, v_, dout_;
 };
 
@@ -83,9 +88,10 @@ struct Shape {
   int64_t longest_document = 1 << 30;
   double sharpness = 1;
   float cap = 0;
+  std::vector<float> sinks;
 };
 
-constexpr Shape kShapes[] = {
+const Shape kShapes[] = {
     {.row_length = 1, .head_dim = 1},
     {.rows = 3, .row_length = 37, .head_dim = 7, .heads = 2, .longest_document = 9},
     {.rows = 2, .row_length = 128, .head_dim = 64, .heads = 3, .group_size = 3},
@@ -107,6 +113,16 @@ constexpr Shape kShapes[] = {
     {.row_length = 81, .head_dim = 256, .heads = 2, .group_size = 2, .window = 50, .cap = 2},
     {.row_length = 83, .head_dim = 512, .heads = 2, .group_size = 2},
     {.rows = 2, .row_length = 35, .head_dim = 275, .longest_document = 30, .cap = 2},
+    // Sinks that take some of the softmax, none of it, and all of it.
+    {.rows = 2,
+     .row_length = 37,
+     .head_dim = 7,
+     .heads = 3,
+     .group_size = 3,
+     .window = 9,
+     .longest_document = 20,
+     .sinks = {1, -100, 100}},
+    {.row_length = 20, .head_dim = 275, .heads = 2, .sinks = {0.5F, 3}},
 };
 
 double largest(const Values& values) {
@@ -114,9 +130,14 @@ double largest(const Values& values) {
 }
 
 void check_attention(Backend& backend, const Attention& operands,
-                     const AttentionGradients& gradients, double sharpness) {
-  const Reference expected(operands, gradients.dout);
+                     const AttentionGradients& gradients, double sharpness, Tensor sinks = {},
+                     Tensor dsinks = {}) {
+  const Reference expected(operands, gradients.dout, sinks);
   backend.attention(operands);
+  if (sinks) {
+    backend.add_sinks({sinks, operands.out, operands.log_sums});
+    backend.add_sinks_backward({sinks, operands.out, operands.log_sums}, gradients.dout, dsinks);
+  }
   backend.attention_backward(operands, gradients);
   // In bf16, `out` is rounded before the backward pass reads it, as probabilities may be.
   const double error = operands.q.dtype == DType::f32 ? 3e-6 * sharpness : 8e-3;
@@ -126,6 +147,7 @@ void check_attention(Backend& backend, const Attention& operands,
   EXPECT_TRUE(is_near(gradients.dq, expected.dq, tolerance(expected.dq) * 2));
   EXPECT_TRUE(is_near(gradients.dk, expected.dk, tolerance(expected.dk) * 2));
   EXPECT_TRUE(is_near(gradients.dv, expected.dv, tolerance(expected.dv)));
+  EXPECT_TRUE(!sinks || is_near(dsinks, expected.dsinks, tolerance(expected.dsinks)));
 }
 
 TEST_P(Conformance, AttentionBothWays) {
@@ -157,10 +179,13 @@ TEST_P(Conformance, AttentionBothWays) {
           .window = shape.window,
           .scale = static_cast<float>(shape.sharpness / std::sqrt(shape.head_dim)),
           .cap = shape.cap};
+      const Tensor sinks = shape.sinks.empty() ? Tensor{} : poisoned(DType::f32, 1, shape.heads);
+      for (int64_t head = 0; head < sinks.cols; ++head) set(sinks, 0, head, shape.sinks[head]);
       check_attention(*backend_, operands,
                       {normal(dtype, tokens, width), poisoned(dtype, tokens, width),
                        poisoned(dtype, tokens, key_width), poisoned(dtype, tokens, key_width)},
-                      shape.sharpness);
+                      shape.sharpness, sinks,
+                      sinks ? poisoned(DType::f32, tokens, shape.heads) : Tensor{});
     }
   }
 }

@@ -113,26 +113,33 @@ TEST_P(Conformance, LookupPassesOverOtherTilesAndSumsRepeats) {
 }
 
 TEST_P(Conformance, RotationBothWays) {
-  for (int trial = 0; trial < 16; ++trial) {
+  for (int trial = 0; trial < 26; ++trial) {
     const int64_t half = between(1, 40);
     const bool partial = trial >= 12;
     const int64_t head_dim = 2 * half + (partial ? between(1, 30) : 0);
+    const int64_t start = trial >= 16 ? between(0, head_dim - 2 * half) : 0;
+    const bool adjacent = trial >= 20;
     std::vector<int32_t> positions(150);
     for (int32_t& position : positions) position = static_cast<int32_t>(between(0, 19));
     const Rotation operands{normal(kRealTypes[trial % 2], 150, 3 * head_dim),
-                            normal(DType::f32, 20, 2 * half), integers(positions), coin(),
-                            partial ? head_dim : 0};
+                            normal(DType::f32, 20, 2 * half),
+                            integers(positions),
+                            coin(),
+                            partial ? head_dim : 0,
+                            start,
+                            adjacent};
     Values expected(operands.x);
     for (int64_t token = 0; token < expected.rows; ++token) {
       for (int64_t pair = 0; pair < 3 * half; ++pair) {
-        const int64_t col = pair / half * head_dim + pair % half;
+        const int64_t col = pair / half * head_dim + start + pair % half * (adjacent ? 2 : 1);
+        const int64_t partner = col + (adjacent ? 1 : half);
         const double cosine = get(operands.table, positions[token], pair % half);
         const double sine =
             get(operands.table, positions[token], half + pair % half) * (operands.inverse ? -1 : 1);
         const double first = expected(token, col);
-        const double second = expected(token, col + half);
+        const double second = expected(token, partner);
         expected(token, col) = first * cosine - second * sine;
-        expected(token, col + half) = second * cosine + first * sine;
+        expected(token, partner) = second * cosine + first * sine;
       }
     }
     backend_->rotate(operands);

@@ -2,6 +2,7 @@
 
 #include "cuda/operands.h"
 #include "cuda_kernels/documented_cudnn.h"
+#include "tiercel/backend/cpu/cpu_backend.h"
 #include "tiercel/core/units.h"
 
 namespace tiercel::testing {
@@ -75,6 +76,30 @@ TEST_F(FusedAttentionTest, TilesGiveTheAttentionOfTheCpu) {
       run_in_tiles(operands, window % 100 == 0 ? 256 : 128);
       expect_like_cpu(operands, shape);
     }
+  }
+}
+
+TEST_F(FusedAttentionTest, TheBackwardPassTakesWhatSinksHaveChanged) {
+  const AttentionCase shape{
+      .rows = 1, .row_length = 256, .head_dim = 8, .window = 130, .longest_document = 900};
+  Tensors tensors;
+  Tensors twins;
+  const AttentionOperands fused = tensors.attention(shape);
+  const AttentionOperands plain = twins.attention(shape);
+  const Tensor sinks = tensors.normal(DType::f32, 1, plain.forward.log_sums.rows);
+  const auto cpu = make_cpu_backend({});
+  const auto run_tiled = [&](const AttentionGradients& gradients) {
+    return run(fused.forward, gradients, room_for_tile(*sdpa_shape(fused.forward, gradients), 128));
+  };
+  ASSERT_TRUE(run_tiled({}));
+  cpu->attention(plain.forward);
+  for (const Attention& done : {fused.forward, plain.forward}) {
+    cpu->add_sinks({sinks, done.out, done.log_sums});
+  }
+  ASSERT_TRUE(run_tiled(fused.gradients));
+  cpu->attention_backward(plain.forward, plain.gradients);
+  for (size_t i = 0; i < plain.results().size(); ++i) {
+    EXPECT_TRUE(agree(fused.results()[i], plain.results()[i], 2e-2F)) << "result " << i;
   }
 }
 

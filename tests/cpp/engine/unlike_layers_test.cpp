@@ -1,10 +1,12 @@
 #include <gtest/gtest.h>
 
+#include <array>
 #include <cmath>
 
 #include "support/scenario.h"
 #include "tiercel/model/blocks/delta_net.h"
 #include "tiercel/model/blocks/gated_convolution.h"
+#include "tiercel/model/blocks/latent_attention.h"
 #include "tiercel/model/blocks/layer_input_gate.h"
 
 namespace tiercel::testing {
@@ -92,9 +94,44 @@ Settings linked_layers(DType precision) {
   return settings;
 }
 
+/// Latent attention whose keys are wider than its values, and narrower, and attention with sinks.
+Settings latent_layers(DType precision) {
+  Settings settings = unlike_layers(precision);
+  const LlamaParts parts = tiny_parts();
+  LatentAttentionConfig wide_keys;
+  wide_keys.heads = 4;
+  wide_keys.query_rank = 9;
+  wide_keys.latent_dim = 7;
+  wide_keys.plain_dim = 3;
+  wide_keys.rotary_dim = 4;
+  wide_keys.value_dim = 5;
+  wide_keys.scale = 0.6F;
+  wide_keys.rotary.frequencies = {0.9F, 0.1F};
+  wide_keys.adjacent_pairs = true;
+  wide_keys.query_latent.bias = wide_keys.latent.bias = wide_keys.output.bias = true;
+  wide_keys.query_norm = wide_keys.latent_norm = parts.norm("latent_norm");
+  LatentAttentionConfig wide_values = wide_keys;
+  wide_values.query_rank = 0;
+  wide_values.value_dim = 10;
+  wide_values.adjacent_pairs = false;
+  AttentionConfig with_sinks = parts.attention;
+  with_sinks.head_dim = 8;
+  with_sinks.rotary.frequencies.resize(4);
+  with_sinks.window = 2;  // So few keys leave the sinks a large part of the gradient.
+  with_sinks.sinks = "sinks";
+
+  const BlockConfig& block = parts.attention_block;
+  settings.model.layers = {{{block.around(with_sinks), block.around(wide_keys)}},
+                           {{block.around(wide_values)}}};
+  return settings;
+}
+
 using UnlikeLayers = ::testing::TestWithParam<Settings (*)(DType)>;
-INSTANTIATE_TEST_SUITE_P(Models, UnlikeLayers, ::testing::Values(unlike_layers, linked_layers),
-                         [](const auto& info) { return info.index == 0 ? "Plain" : "Linked"; });
+INSTANTIATE_TEST_SUITE_P(Models, UnlikeLayers,
+                         ::testing::Values(unlike_layers, linked_layers, latent_layers),
+                         [](const auto& info) {
+                           return (std::array{"Plain", "Linked", "Latent"}.at(info.index));
+                         });
 
 // With so large an epsilon, AdamW moves against the gradient g by lr / epsilon times g. The loss
 // then falls by that factor times |g|² only if g is the loss's true gradient.

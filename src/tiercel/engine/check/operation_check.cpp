@@ -58,6 +58,10 @@ void check_lookup_and_rotation(const OperationCases& cases) {
   cases.compare("rotate (part of each head)", heads, kReordered, [&](Backend& backend, Twins on) {
     backend.rotate({on(heads), on(angles).slice_cols({0, 16}), on(ids), false, angles.cols});
   });
+  cases.compare("rotate (adjacent pairs)", heads, kReordered, [&](Backend& backend, Twins on) {
+    backend.rotate(
+        {on(heads), on(angles).slice_cols({0, 22}), on(ids), false, angles.cols, 16, true});
+  });
 }
 
 void check_norm(const OperationCases& cases, NormKind kind, int64_t groups, bool split) {

@@ -54,6 +54,7 @@ struct AttentionShape {
   bool whole_rows = false;
   bool one_long_row = false;
   float cap = 0;
+  bool sinks = false;
 };
 
 /// cuDNN takes such a row in three tiles, and one document has tokens in all of them.
@@ -62,15 +63,27 @@ constexpr Range kLongDocument{1400, 2850};
 
 constexpr AttentionShape kRaggedShapes[] = {
     {.head_dim = 18, .group_size = 3, .group_offset = 2},
-    {.head_dim = 80, .heads = 2, .window = 20},
+    {.head_dim = 80, .heads = 2, .window = 20, .sinks = true},
     {.head_dim = 250, .heads = 1, .group_size = 1, .whole_rows = true},
     {.head_dim = 390, .heads = 1, .group_size = 1, .window = 9, .cap = 2}};
 
 constexpr AttentionShape kRoundShapes[] = {{.head_dim = 64, .group_size = 1, .whole_rows = true},
-                                           {.head_dim = 64, .window = 20},
+                                           {.head_dim = 64, .window = 20, .sinks = true},
                                            {.head_dim = 128},
                                            {.head_dim = 128, .window = 50, .whole_rows = true},
                                            {.head_dim = 32, .heads = 2, .cap = 2}};
+
+/// It leaves `out` and `log_sums` changed, for attention's backward pass to be checked with.
+void check_sinks(const OperationCases& cases, Tensor out, Tensor log_sums, Tensor dout) {
+  const Tensor sinks = cases.trial.random(DType::f32, 1, log_sums.rows, 4);
+  const Tensor dsinks = cases.trial.blank(DType::f32, out.rows, sinks.cols);
+  cases.compare("add_sinks", out, kReordered, [&](Backend& backend, Twins on) {
+    backend.add_sinks({on(sinks), on(out), on(log_sums)});
+  });
+  cases.compare("add_sinks_backward", out, kReordered, [&](Backend& backend, Twins on) {
+    backend.add_sinks_backward({on(sinks), on(out), on(log_sums)}, on(dout), on(dsinks));
+  });
+}
 
 /// As a rule two rows, with q, k and v side by side as a layer has them.
 void check_attention(const OperationCases& cases, const AttentionShape& shape) {
@@ -117,6 +130,7 @@ void check_attention(const OperationCases& cases, const AttentionShape& shape) {
   const double tolerance = cases.dtype == DType::bf16 ? 1e-2 : kReordered;
   cases.compare("attention " + details, out, tolerance,
                 [&](Backend& backend, Twins on) { backend.attention(operands(on)); });
+  if (shape.sinks) check_sinks(cases, out, log_sums, dout);
   cases.compare("attention_backward " + details, out, tolerance, [&](Backend& backend, Twins on) {
     const Tensor all = on(dqkv);
     backend.attention_backward(operands(on), {on(dout), all.slice_cols({0, width}),
@@ -142,7 +156,7 @@ void check_attentions(const OperationCases& cases) {
     check_attention(cases, shape);
   }
   if (!cases.ragged && cases.dtype == DType::bf16) {
-    check_attention(cases, {.head_dim = 16, .heads = 2, .one_long_row = true});
+    check_attention(cases, {.head_dim = 16, .heads = 2, .one_long_row = true, .sinks = true});
     check_attention(cases, {.head_dim = 256, .heads = 2, .window = 20});  // cuDNN's on Hopper.
   }
 }

@@ -23,6 +23,7 @@ void AttentionConfig::declare(TensorDeclarer& tensors) const {
   if (key_norm && has_keys()) {
     tensors.norm(kKeyNorm, *key_norm, norms_span_heads ? keys.rows : head_dim);
   }
+  if (!sinks.empty()) tensors.attribute(kAttentionSinks, sinks, heads, tensors.usual_values());
   tensors.projection(kAttentionOutput, output, {queries.cols, queries.rows});
 }
 

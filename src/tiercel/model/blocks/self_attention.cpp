@@ -6,6 +6,7 @@
 #include "tiercel/model/blocks/body.h"
 #include "tiercel/model/blocks/shared_keys.h"
 #include "tiercel/model/parts/activation.h"
+#include "tiercel/model/parts/attention_sinks.h"
 #include "tiercel/model/parts/cached_attention.h"
 #include "tiercel/model/parts/linear.h"
 
@@ -28,6 +29,13 @@ std::optional<Normalization> norm_of_queries(ParameterTable& table, const Attent
   return config.norms_span_heads
              ? Normalization::across_heads(table, tensor, *config.query_norm, heads.queries)
              : Normalization::over_heads(table, tensor, *config.query_norm);
+}
+
+std::optional<AttentionSinks> sinks_of(ParameterTable& table, const AttentionConfig& config,
+                                       int layer) {
+  if (config.sinks.empty()) return {};
+  TIERCEL_ASSERT(config.cap == 0);
+  return AttentionSinks(table, table.share_of({kAttentionSinks, layer}, Axis::x));
 }
 
 /// A layer that takes its keys reads the giver's place in the cache.
@@ -59,6 +67,7 @@ class SelfAttention final : public Body {
         query_norm_(norm_of_queries(assembly.parameters, config, scores_.heads, layer)),
         keys_(config.has_keys() ? std::optional(AttentionKeys(assembly, config, layer))
                                 : std::nullopt),
+        sinks_(sinks_of(assembly.parameters, config, layer)),
         output_(Linear::to_hidden(assembly.parameters, {kAttentionOutput, layer},
                                   scores_.heads.queries)) {}
 
@@ -117,10 +126,16 @@ class SelfAttention final : public Body {
   AttentionScores::Result attend(const Pass& pass, const MicroBatch& batch,
                                  const Qkv& operands) const {
     if (pass.extends_cache) {
-      return {extend_cached_attention(pass, batch, cache_slot_, operands, scores_)};
+      const Range keys = scores_.heads.used_keys;
+      return {
+          extend_cached_attention(pass, batch, cache_slot_, operands,
+                                  {scores_.head_dim, keys, keys.shifted(keys.size()), scores_.scale,
+                                   scores_.cap, sinks_ ? sinks_->scores(pass) : Value{}})};
     }
     if (pass.cache != nullptr && keys_) start_cached_attention(pass, batch, cache_slot_, operands);
-    return scores_.forward(pass, batch, operands);
+    const AttentionScores::Result attended = scores_.forward(pass, batch, operands);
+    if (sinks_) sinks_->forward(pass, attended);
+    return attended;
   }
 
   /// Writes `dgates`, and returns the gradient of what they multiply. Attention still needs that.
@@ -141,6 +156,7 @@ class SelfAttention final : public Body {
     const Value dq = queries_in(dprojected);
     const AttentionKeys::Gradients dkeys = keys_ ? keys_->make_room(pass, keys_in(dprojected))
                                                  : AttentionKeys::Gradients{{room(), room()}};
+    if (sinks_) sinks_->backward(pass, batch, saved.attended, dmixed);
     scores_.backward(pass, batch, saved.operands(), saved.attended, dmixed,
                      {dq, dkeys.finished.k, dkeys.finished.v});
     rotary_.turn_queries(pass, batch, dq, true);
@@ -168,6 +184,7 @@ class SelfAttention final : public Body {
   Linear opening_;
   std::optional<Normalization> query_norm_;
   std::optional<AttentionKeys> keys_;  ///< Absent if it takes another layer's.
+  std::optional<AttentionSinks> sinks_;
   Linear output_;
 };
 

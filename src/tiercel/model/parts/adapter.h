@@ -11,11 +11,21 @@ namespace tiercel {
 /// rank's part, so it joins the sums that the Linear makes anyway and sends no activations itself.
 class Adapter {
  public:
+  struct Factors {
+    Value a;
+    Value b;
+    float scale;
+  };
+
   Adapter() = default;
   /// Empty if none of the layout's matrices is a target.
   Adapter(ParameterTable& table, const MatrixLayout& layout);
 
   explicit operator bool() const { return !modules_.empty(); }
+  /// Of a Linear with one module.
+  Factors factors(const Pass& pass) const {
+    return {pass.parameters.weights(a_), pass.parameters.weights(modules_.front().b), scale_};
+  }
 
   /// Adds this rank's part of the term to `y`.
   void forward(const Pass& pass, Value x, Value y) const;

@@ -39,25 +39,32 @@ void softmax(Backend& backend, const AttentionScratch& scratch, float cap) {
 }
 
 /// `q` and `out` have a row for each head. The order of the rows of `seen` does not matter.
-void attend(Backend& backend, Tensor q, Tensor seen, float scale, float cap,
-            const AttentionScratch& scratch, Tensor out) {
-  const int64_t key_heads = seen.cols / 2 / q.cols;
+void attend(Backend& backend, const CachedHeads& settings, Tensor q, Tensor seen, Tensor sinks,
+            AttentionScratch scratch, Tensor out) {
+  const int64_t key_heads = settings.keys.size() / q.cols;
+  const Range tokens{0, seen.rows};
+  const Range with_sink{0, seen.rows + (sinks ? 1 : 0)};
+  scratch.scores = scratch.scores.slice_cols(with_sink);
+  scratch.weights = scratch.weights.slice_cols(with_sink);
   const auto group = [&](Tensor tensor, int64_t key_head) {
     return tensor.slice_rows(even_part(q.rows, key_heads, key_head));
   };
-  const auto head = [&](int64_t index) {
-    return seen.slice_cols(Range{index, index + 1}.scaled(q.cols));
+  const auto head = [&](Range cols, int64_t key_head) {
+    return seen.slice_cols(even_part(cols.size(), key_heads, key_head).shifted(cols.begin));
   };
   for (int64_t i = 0; i < key_heads; ++i) {
     backend.matmul({.a = group(q, i),
-                    .b = head(i),
-                    .c = group(scratch.scores, i),
+                    .b = head(settings.keys, i),
+                    .c = group(scratch.scores, i).slice_cols(tokens),
                     .transpose_b = true,
-                    .scale = scale});
+                    .scale = settings.scale});
   }
-  softmax(backend, scratch, cap);
+  if (sinks) backend.copy(sinks, scratch.scores.slice_cols({tokens.end, with_sink.end}));
+  softmax(backend, scratch, settings.cap);
   for (int64_t i = 0; i < key_heads; ++i) {
-    backend.matmul({.a = group(scratch.weights, i), .b = head(key_heads + i), .c = group(out, i)});
+    backend.matmul({.a = group(scratch.weights, i).slice_cols(tokens),
+                    .b = head(settings.values, i),
+                    .c = group(out, i)});
   }
 }
 
@@ -77,13 +84,15 @@ void start_cached_attention(const Pass& pass, const MicroBatch& batch, size_t sl
 }
 
 Value extend_cached_attention(const Pass& pass, const MicroBatch& batch, size_t slot,
-                              const Qkv& tokens, const AttentionScores& settings) {
+                              const Qkv& tokens, const CachedHeads& settings) {
   Program& program = pass.program;
   const auto sequences = pass.cache->sequences(pass, batch, slot);
   const int64_t head_dim = settings.head_dim;
   const int64_t heads = tokens.q.cols / head_dim;
-  const int64_t most_keys = round_up(sequences.front().memory.rows, kScoreAlignment);
-  const Value mixed = program.temporary(pass.dtype, tokens.q.rows, tokens.q.cols);
+  const int64_t value_dim = settings.values.size() / (settings.keys.size() / head_dim);
+  const int64_t most_keys =
+      round_up(sequences.front().memory.rows + (settings.sinks ? 1 : 0), kScoreAlignment);
+  const Value mixed = program.temporary(pass.dtype, tokens.q.rows, heads * value_dim);
   const Value scores = program.temporary(DType::f32, heads, most_keys);
   const Value weights = program.temporary(pass.dtype, heads, most_keys);
   const Value maxima = program.temporary(DType::f32, 1, heads);
@@ -93,19 +102,19 @@ Value extend_cached_attention(const Pass& pass, const MicroBatch& batch, size_t 
   for (const auto& sequence : sequences) {
     const Range row = sequence.tokens;
     program.compute(
-        {"cached attention", 4.0 * static_cast<double>(most_keys * tokens.q.cols)},
-        [&length = *sequence.length, scale = settings.scale, cap = settings.cap](
-            Backend& backend, Tensor q, Tensor k, Tensor v, Tensor zeros, Tensor ring,
+        {"cached attention", 2.0 * static_cast<double>(most_keys * (tokens.q.cols + mixed.cols))},
+        [&length = *sequence.length, settings](
+            Backend& backend, Tensor q, Tensor k, Tensor v, Tensor sinks, Tensor zeros, Tensor ring,
             Tensor scores, Tensor weights, Tensor maxima, Tensor state, Tensor out) {
           if (length == 0) return backend.zero(out);
           if (k) remember(backend, k, v, length - 1, ring);
-          const Range seen{0, std::min(length, ring.rows)};
-          attend(backend, q, ring.slice_rows(seen), scale, cap,
-                 {scores.slice_cols(seen), weights.slice_cols(seen), maxima, state, zeros}, out);
+          attend(backend, settings, q, ring.slice_rows({0, std::min(length, ring.rows)}), sinks,
+                 {scores, weights, maxima, state, zeros}, out);
         },
         in(tokens.q.slice_rows(row).reshaped(heads, head_dim)), in(tokens.k.slice_rows(row)),
-        in(tokens.v.slice_rows(row)), in(zeros), inout(sequence.memory), out(scores), out(weights),
-        out(maxima), out(state), out(mixed.slice_rows(row).reshaped(heads, head_dim)));
+        in(tokens.v.slice_rows(row)), in(settings.sinks.reshaped(heads, 1)), in(zeros),
+        inout(sequence.memory), out(scores), out(weights), out(maxima), out(state),
+        out(mixed.slice_rows(row).reshaped(heads, value_dim)));
   }
   return mixed;
 }

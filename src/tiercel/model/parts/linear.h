@@ -29,6 +29,9 @@ class Linear {
   /// Adds to the gradients of the parameters, and returns that of `x`.
   Value backward(const Pass& pass, const MicroBatch& batch, Value x, Value dy) const;
 
+  const std::vector<Tile>& tiles() const { return tiles_; }
+  const Adapter& adapter() const { return adapter_; }
+
  private:
   Linear(ParameterTable& table, const MatrixLayout& layout);
 

@@ -108,10 +108,13 @@ std::vector<Value> RotaryTables::write(
   return tables;
 }
 
-Rotary::Rotary(RotaryTables& tables, const RotaryConfig& config, int64_t head_dim)
+Rotary::Rotary(RotaryTables& tables, const RotaryConfig& config, int64_t head_dim, int64_t first,
+               bool adjacent)
     : query_table_(tables.add(config)),
       key_table_(tables.add(rotation_of_keys(config))),
-      head_dim_(head_dim) {
+      head_dim_(head_dim),
+      first_(first),
+      adjacent_(adjacent) {
   // Columns that do not turn would not grow.
   TIERCEL_ASSERT(config.query_growth.rate == 0 || 2 * std::ssize(config.frequencies) == head_dim);
 }
@@ -121,8 +124,9 @@ void Rotary::turn(const Pass& pass, const MicroBatch& batch, size_t table, Value
   const bool by_token = !batch.rotations.empty();
   pass.program.compute(
       {"rotate"},
-      [back, head_dim = head_dim_](Backend& backend, Tensor x, Tensor table, Tensor rows) {
-        backend.rotate({x, table, rows, back, head_dim});
+      [back, head_dim = head_dim_, first = first_, adjacent = adjacent_](
+          Backend& backend, Tensor x, Tensor table, Tensor rows) {
+        backend.rotate({x, table, rows, back, head_dim, first, adjacent});
       },
       inout(x), in((by_token ? batch.rotations : pass.rotations).at(table)),
       in(by_token ? batch.rotation_rows : batch.positions));

@@ -41,7 +41,9 @@ class RotaryTables {
 /// Turns the heads of one block in place by their positions, or back in the backward pass.
 class Rotary {
  public:
-  Rotary(RotaryTables& tables, const RotaryConfig& config, int64_t head_dim);
+  /// The last three are as in Rotation.
+  Rotary(RotaryTables& tables, const RotaryConfig& config, int64_t head_dim, int64_t first = 0,
+         bool adjacent = false);
 
   void turn_queries(const Pass& pass, const MicroBatch& batch, Value x, bool back) const {
     if (query_table_) turn(pass, batch, *query_table_, x, back);
@@ -56,6 +58,8 @@ class Rotary {
   std::optional<size_t> query_table_;
   std::optional<size_t> key_table_;
   int64_t head_dim_;
+  int64_t first_;
+  bool adjacent_;
 };
 
 }  // namespace tiercel

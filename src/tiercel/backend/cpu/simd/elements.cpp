@@ -146,27 +146,60 @@ void lookup_backward(Workers& workers, const Lookup& operands) {
   });
 }
 
+/// Loads `count` pairs of neighbours, from pair `index` on.
+HWY_INLINE void load_neighbours(const Row& row, int64_t index, int64_t count, Floats& first,
+                                Floats& second) {
+  float both[2 * kLanes] = {};
+  for_vectors(2 * count, [&](int64_t at, int64_t lanes) TIERCEL_VECTOR_LAMBDA {
+    hn::StoreU(row.load(2 * index + at, lanes), kF32, both + at);
+  });
+  hn::LoadInterleaved2(kF32, both, first, second);
+}
+
+HWY_INLINE void store_neighbours(Floats first, Floats second, const Row& row, int64_t index,
+                                 int64_t count) {
+  float both[2 * kLanes];
+  hn::StoreInterleaved2(first, second, kF32, both);
+  for_vectors(2 * count, [&](int64_t at, int64_t lanes) TIERCEL_VECTOR_LAMBDA {
+    row.store(hn::LoadU(kF32, both + at), 2 * index + at, lanes);
+  });
+}
+
+template <bool kAdjacent>
 void rotate_token(const Rotation& operands, int64_t token) {
   const int64_t half = operands.table.cols / 2;
   const float* cosines = operands.table.row<float>(operands.positions.row<int32_t>(0)[token]);
   const Floats direction = splat(operands.inverse ? -1 : 1);
   const int64_t head_dim = operands.head_dim > 0 ? operands.head_dim : 2 * half;
   for (int64_t head = 0; head < operands.x.cols; head += head_dim) {
-    const Row values(operands.x, token, head);
+    const Row values(operands.x, token, head + operands.first);
     for_vectors(half, [&](int64_t index, int64_t count) TIERCEL_VECTOR_LAMBDA {
       const Floats cosine = load_lanes(cosines + index, count);
       const Floats sine = load_lanes(cosines + half + index, count) * direction;
-      const Floats first = values.load(index, count);
-      const Floats second = values.load(half + index, count);
-      values.store(hn::NegMulAdd(second, sine, first * cosine), index, count);
-      values.store(hn::MulAdd(first, sine, second * cosine), half + index, count);
+      Floats first;
+      Floats second;
+      if constexpr (kAdjacent) {
+        load_neighbours(values, index, count, first, second);
+      } else {
+        first = values.load(index, count);
+        second = values.load(half + index, count);
+      }
+      const Floats turned_first = hn::NegMulAdd(second, sine, first * cosine);
+      const Floats turned_second = hn::MulAdd(first, sine, second * cosine);
+      if constexpr (kAdjacent) {
+        store_neighbours(turned_first, turned_second, values, index, count);
+      } else {
+        values.store(turned_first, index, count);
+        values.store(turned_second, half + index, count);
+      }
     });
   }
 }
 
 void rotate(Workers& workers, const Rotation& operands) {
+  const auto turn = operands.adjacent ? rotate_token<true> : rotate_token<false>;
   workers.for_parts(operands.x.rows, operands.x.cols, [&](Range tokens, float* /*scratch*/) {
-    for (int64_t token = tokens.begin; token < tokens.end; ++token) rotate_token(operands, token);
+    for (int64_t token = tokens.begin; token < tokens.end; ++token) turn(operands, token);
   });
 }
 

@@ -34,6 +34,22 @@ __device__ __forceinline__ void rotate_pack(const Rotation& operands, Spot in_ta
   store(turned(second, first, direction), operands.x, in_x.shifted(half));
 }
 
+/// A pack holds whole pairs, and so takes half as many angles.
+__device__ __forceinline__ void rotate_neighbours(const Rotation& operands, Spot in_table,
+                                                  Spot in_x) {
+  const float direction = operands.inverse ? -1.0F : 1.0F;
+  const float* angles = address_in<float>(operands.table, in_table.row, in_table.col / 2);
+  const auto cosines = load_pack<kPackValues / 2>(angles, in_table.count / 2);
+  const auto sines =
+      load_pack<kPackValues / 2>(angles + operands.table.cols / 2, in_table.count / 2);
+  const Floats values = load(operands.x, in_x);
+  const Floats turned = pack_of([&](int i) {
+    const float sign = i % 2 == 0 ? -direction : direction;
+    return fmaf(values[i ^ 1], sign * sines[i / 2], values[i] * cosines[i / 2]);
+  });
+  store(turned, operands.x, in_x);
+}
+
 }  // namespace
 
 void KernelBackend::zero(Tensor target) {
@@ -94,12 +110,15 @@ void KernelBackend::rotate(const Rotation& operands) {
   const int64_t half = operands.table.cols / 2;
   const int64_t head_dim = operands.head_dim > 0 ? operands.head_dim : 2 * half;
   const int64_t heads = operands.x.cols / head_dim;
-  // The matrix has a row for the first half of what turns in each head of each token.
-  for_packs({"rotate", stream_}, operands.x.rows * heads, half, [=] __device__(Spot spot) {
+  // The matrix has a row for each head of each token: all that turns, or the first half of that.
+  const int64_t cols = operands.adjacent ? 2 * half : half;
+  for_packs({"rotate", stream_}, operands.x.rows * heads, cols, [=] __device__(Spot spot) {
     const int64_t token = spot.row / heads;
     const int32_t position = *address_in<int32_t>(operands.positions, 0, token);
-    rotate_pack(operands, spot.in_row(position),
-                spot.in_row(token).shifted((spot.row - token * heads) * head_dim));
+    const Spot in_x =
+        spot.in_row(token).shifted((spot.row - token * heads) * head_dim + operands.first);
+    if (operands.adjacent) return rotate_neighbours(operands, spot.in_row(position), in_x);
+    rotate_pack(operands, spot.in_row(position), in_x);
   });
 }
 
