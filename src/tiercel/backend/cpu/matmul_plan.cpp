@@ -39,12 +39,7 @@ constexpr Blocking kTiles{
 };
 constexpr int64_t kMostPieces = 4;
 
-/// Part `index` of `parts` nearly equal ones, which begin at multiples of `unit`.
-Range share(int64_t size, int64_t unit, int64_t parts, int64_t index) {
-  return even_part(ceil_div(size, unit), parts, index).scaled(unit).intersect({0, size});
-}
-
-/// The fewest such parts of which none is larger than `most`.
+/// The fewest shares of which none is larger than `most`.
 int64_t fewest_shares(int64_t size, int64_t unit, int64_t most) {
   return std::max<int64_t>(1, ceil_div(ceil_div(size, unit), most / unit));
 }
@@ -58,26 +53,47 @@ const Blocking& blocking_of(Arithmetic arithmetic) {
   return instruction_set().avx512 ? kWideVectors : kNarrowVectors;
 }
 
+Range share_of(int64_t size, int64_t unit, int64_t parts, int64_t index) {
+  return even_part(ceil_div(size, unit), parts, index).scaled(unit).intersect({0, size});
+}
+
+DepthSteps::DepthSteps(int64_t depth, Arithmetic arithmetic)
+    : depth_(depth),
+      unit_(kBlockMultiple * values_in_word(arithmetic)),
+      count_(fewest_shares(words_for(depth, arithmetic), kBlockMultiple,
+                           blocking_of(arithmetic).most_depth_words)) {}
+
+int64_t fewest_across(int64_t cols, const Blocking& blocking) {
+  return fewest_shares(cols, kColumnMultiple, blocking.most_cols);
+}
+
+int64_t fewest_down(int64_t rows, int64_t block_cols, int64_t steps, const Blocking& blocking) {
+  const int64_t most_rows = kMostSumWords / round_up(block_cols, kColumnMultiple);
+  return steps > 1 ? fewest_shares(rows, blocking.strip_rows, most_rows) : 1;
+}
+
+double block_cost(int64_t rows, int64_t cols, const Blocking& blocking) {
+  return static_cast<double>(rows * cols + blocking.left_cost * rows + blocking.right_cost * cols);
+}
+
+int64_t last_pieces(int64_t block_rows, int threads, const Blocking& blocking) {
+  if (threads == 1) return 1;
+  return std::clamp<int64_t>(block_rows / blocking.least_piece_rows, 1, kMostPieces);
+}
+
 MatmulPlan::MatmulPlan(const Matmul& operands, Arithmetic arithmetic, int threads)
-    : arithmetic_(arithmetic),
-      blocking_(blocking_of(arithmetic)),
-      rows_(operands.c.rows),
-      cols_(operands.c.cols),
-      depth_(operands.transpose_a ? operands.a.rows : operands.a.cols),
-      steps_(fewest_shares(words_for(depth_, arithmetic), kBlockMultiple,
-                           blocking_.most_depth_words)) {
-  const int64_t fewest_across = fewest_shares(cols_, kColumnMultiple, blocking_.most_cols);
+    : blocking_(blocking_of(arithmetic)), rows_(operands.c.rows), cols_(operands.c.cols) {
+  const int64_t steps = DepthSteps(depth_of(operands), arithmetic).count();
+  const int64_t least_across = fewest_across(cols_, blocking_);
   const int64_t most_across =
-      std::min(fewest_across + threads - 1, ceil_div(cols_, kColumnMultiple));
+      std::min(least_across + threads - 1, ceil_div(cols_, kColumnMultiple));
   double least_cost = std::numeric_limits<double>::infinity();
-  for (int64_t across = fewest_across; across <= most_across; ++across) {
-    const int64_t width = round_up(ceil_div(cols_, across), kColumnMultiple);
-    const int64_t fewest_down =
-        steps_ > 1 ? fewest_shares(rows_, blocking_.strip_rows, kMostSumWords / width) : 1;
+  for (int64_t across = least_across; across <= most_across; ++across) {
+    const int64_t least_down = fewest_down(rows_, ceil_div(cols_, across), steps, blocking_);
     // With `threads` more to choose from, one count gives every thread as many blocks.
     const int64_t most_down =
-        std::min(fewest_down + threads - 1, ceil_div(rows_, blocking_.strip_rows));
-    for (int64_t down = fewest_down; down <= most_down; ++down) {
+        std::min(least_down + threads - 1, ceil_div(rows_, blocking_.strip_rows));
+    for (int64_t down = least_down; down <= most_down; ++down) {
       const double estimate = cost(down, across, threads);
       if (estimate >= least_cost) continue;
       least_cost = estimate;
@@ -86,34 +102,28 @@ MatmulPlan::MatmulPlan(const Matmul& operands, Arithmetic arithmetic, int thread
     }
   }
   whole_blocks_ = std::max<int64_t>(0, down_ * across_ - threads);
-  if (threads == 1) return;
-  pieces_ = std::clamp<int64_t>(rows_ / down_ / blocking_.least_piece_rows, 1, kMostPieces);
+  pieces_ = last_pieces(rows_ / down_, threads, blocking_);
 }
 
 /// The time until the last thread finishes, for each word of depth.
 double MatmulPlan::cost(int64_t down, int64_t across, int threads) const {
-  const auto block_cost = [&](int64_t rows, int64_t cols) {
-    return static_cast<double>(rows * cols + blocking_.left_cost * rows +
-                               blocking_.right_cost * cols);
-  };
-  const double largest = block_cost(share(rows_, blocking_.strip_rows, down, 0).size(),
-                                    share(cols_, kColumnMultiple, across, 0).size());
+  const double largest = block_cost(share_of(rows_, blocking_.strip_rows, down, 0).size(),
+                                    share_of(cols_, kColumnMultiple, across, 0).size(), blocking_);
   const auto rounds = static_cast<double>(ceil_div(down * across, threads));
-  return largest + (rounds - 1) * block_cost(rows_ / down, cols_ / across);
+  return largest + (rounds - 1) * block_cost(rows_ / down, cols_ / across, blocking_);
 }
 
-MatmulPart MatmulPlan::part(int64_t task, int64_t step) const {
+MatmulPart MatmulPlan::part(int64_t task) const {
   if (task >= tasks()) return {};
   const int64_t cut_blocks = down_ * across_ - whole_blocks_;
   const int64_t past_whole = task - whole_blocks_;
   const int64_t block = past_whole < 0 ? task : whole_blocks_ + past_whole % cut_blocks;
-  Range rows = share(rows_, blocking_.strip_rows, down_, block / across_);
+  Range rows = share_of(rows_, blocking_.strip_rows, down_, block / across_);
   if (past_whole >= 0) {
-    rows = share(rows.size(), blocking_.strip_rows, pieces_, past_whole / cut_blocks)
+    rows = share_of(rows.size(), blocking_.strip_rows, pieces_, past_whole / cut_blocks)
                .shifted(rows.begin);
   }
-  return {rows, share(cols_, kColumnMultiple, across_, block % across_),
-          share(depth_, kBlockMultiple * values_in_word(arithmetic_), steps_, step)};
+  return {rows, share_of(cols_, kColumnMultiple, across_, block % across_)};
 }
 
 }  // namespace tiercel::cpu

@@ -25,40 +25,61 @@ const Blocking& blocking_of(Arithmetic arithmetic);
 /// The sums that a thread can keep from one step to the next.
 inline constexpr int64_t kMostSumWords = int64_t{1088} * 576;
 
-/// A block of the result and the depth that it sums over.
+/// Part `index` of `parts` nearly equal ones, which begin at multiples of `unit`.
+Range share_of(int64_t size, int64_t unit, int64_t parts, int64_t index);
+
+inline int64_t depth_of(const Matmul& operands) {
+  return operands.transpose_a ? operands.a.rows : operands.a.cols;
+}
+
+/// A block of the result sums over the depth a step at a time. Only the steps bear on how sums
+/// round, and they follow from the depth and the kernel alone.
+class DepthSteps {
+ public:
+  DepthSteps(int64_t depth, Arithmetic arithmetic);
+
+  int64_t count() const { return count_; }
+  Range operator[](int64_t step) const { return share_of(depth_, unit_, count_, step); }
+
+ private:
+  int64_t depth_;
+  int64_t unit_;
+  int64_t count_;
+};
+
+/// The fewest blocks that the buffers allow across a result's columns, and then down its rows.
+int64_t fewest_across(int64_t cols, const Blocking& blocking);
+int64_t fewest_down(int64_t rows, int64_t block_cols, int64_t steps, const Blocking& blocking);
+/// The time of a block, for each word of depth.
+double block_cost(int64_t rows, int64_t cols, const Blocking& blocking);
+/// Into how many pieces one of the last blocks is cut by rows, so that threads of unequal speed
+/// finish together.
+int64_t last_pieces(int64_t block_rows, int threads, const Blocking& blocking);
+
+/// A block of the result.
 struct MatmulPart {
   Range rows;
   Range cols;
-  Range depth;
 };
 
-/// Each block of the result is a task, which sums over the depth a step at a time. Only the steps
-/// bear on how sums round, and they follow from the depth and the kernel alone.
+/// Cuts the result into blocks, each of which is a task.
 class MatmulPlan {
  public:
   MatmulPlan(const Matmul& operands, Arithmetic arithmetic, int threads);
 
-  Arithmetic arithmetic() const { return arithmetic_; }
-  const Blocking& blocking() const { return blocking_; }
-
   int64_t tasks() const { return whole_blocks_ + (down_ * across_ - whole_blocks_) * pieces_; }
-  int64_t steps() const { return steps_; }
   /// Has no rows past the last task.
-  MatmulPart part(int64_t task, int64_t step) const;
+  MatmulPart part(int64_t task) const;
 
  private:
   double cost(int64_t down, int64_t across, int threads) const;
 
-  Arithmetic arithmetic_;
   Blocking blocking_;
   int64_t rows_;
   int64_t cols_;
-  int64_t depth_;
-  int64_t steps_ = 1;
   int64_t down_ = 1;
   int64_t across_ = 1;
-  /// The blocks after these are each cut into pieces by rows, so that threads of unequal speed
-  /// finish together.
+  /// The blocks after these are each cut into pieces.
   int64_t whole_blocks_ = 0;
   int64_t pieces_ = 1;
 };
