@@ -4,6 +4,7 @@
 #include "tiercel/backend/cpu/grouped_plan.h"
 #include "tiercel/backend/cpu/instruction_set.h"
 #include "tiercel/backend/cpu/kernels.h"
+#include "tiercel/backend/cpu/matmul.h"
 #include "tiercel/backend/cpu/matmul_plan.h"
 #include "tiercel/core/error.h"
 #include "tiercel/core/pages.h"
@@ -50,6 +51,23 @@ TEST_P(CpuMatmul, AlignmentChangesNoBit) {
       operands.c = poisoned(operands.c.dtype, kRows, 45);
       backend_->matmul(operands);
       EXPECT_TRUE(Values(operands.c).all == copied.all) << "depth " << depth;
+    }
+  }
+}
+
+// A few rows take another path than many.
+TEST_P(CpuMatmul, OtherRowsChangeNoBit) {
+  for (int trial = 0; trial < 12; ++trial) {
+    const auto backend = make_cpu_backend({.emulate_native_bf16 = trial % 4 == 3});
+    Matmul operands = random_matmul(kRealTypes[trial % 2], 1, 70, between(1, 90), between(1, 1700));
+    if (operands.addend.data == operands.c.data) operands.addend = {};
+    backend->matmul(operands);
+    for (const int64_t rows : {1, 5, 16, 48}) {
+      Matmul few = cpu::block_of(operands, {{0, rows}, {0, operands.c.cols}});
+      const Values among_many(few.c);
+      few.c = poisoned(few.c.dtype, rows, few.c.cols);
+      backend->matmul(few);
+      EXPECT_TRUE(Values(few.c).all == among_many.all) << "trial " << trial << ", rows " << rows;
     }
   }
 }

@@ -31,7 +31,7 @@ constexpr int64_t words_for(int64_t values, Arithmetic arithmetic) {
 
 /// A block that is packed into has a multiple of this many rows, and of words in a row.
 inline constexpr int64_t kBlockMultiple = 16;
-/// The right operand and the result of a product have a multiple of this many columns.
+/// The right operand and the result of a product are whole panels. This many columns always are.
 inline constexpr int64_t kColumnMultiple = 32;
 
 struct Block {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "tiercel/backend/cpu/cpu_operations.h"
+#include "tiercel/backend/cpu/few_rows.h"
 #include "tiercel/backend/cpu/kernels.h"
 #include "tiercel/backend/cpu/matmul_plan.h"
 #include "tiercel/core/error.h"
@@ -183,6 +184,7 @@ Matmul block_of(const Matmul& operands, const MatmulPart& part) {
 
 void multiply_block(const Matmul& block, const Matmul& next, Arithmetic arithmetic,
                     float* scratch) {
+  if (has_few_rows(block, arithmetic)) return multiply_few_rows(block, next, arithmetic, scratch);
   const MatmulBuffers buffers{Carver(scratch), blocking_of(arithmetic)};
   const DepthSteps steps(depth_of(block), arithmetic);
   for (int64_t step = 0; step < steps.count(); ++step) {

@@ -18,6 +18,7 @@ constexpr Blocking kNarrowVectors{
     .left_cost = 12,
     .right_cost = 12,
     .least_piece_rows = 256,
+    .most_few_rows = 48,
 };
 constexpr Blocking kWideVectors{
     .most_depth_words = 384,
@@ -27,6 +28,7 @@ constexpr Blocking kWideVectors{
     .left_cost = 12,
     .right_cost = 12,
     .least_piece_rows = 256,
+    .most_few_rows = 48,
 };
 constexpr Blocking kTiles{
     .most_depth_words = 384,
@@ -36,6 +38,7 @@ constexpr Blocking kTiles{
     .left_cost = 100,
     .right_cost = 150,
     .least_piece_rows = 1024,
+    .most_few_rows = 16,
 };
 constexpr int64_t kMostPieces = 4;
 

@@ -18,6 +18,8 @@ struct Blocking {
   int64_t right_cost;
   /// Every piece of a block packs the right operand again, which fewer rows would not repay.
   int64_t least_piece_rows;
+  /// Up to this many rows take the path of few_rows.h.
+  int64_t most_few_rows;
 };
 
 const Blocking& blocking_of(Arithmetic arithmetic);
