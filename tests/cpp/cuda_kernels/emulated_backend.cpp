@@ -22,7 +22,7 @@ std::shared_ptr<std::byte> allocate_poisoned(int64_t bytes) {
 
 class EmulatedBackend final : public cuda::KernelBackend {
  public:
-  EmulatedBackend() : KernelBackend(nullptr, allocate_poisoned) {}
+  EmulatedBackend() : KernelBackend(nullptr, /*multiprocessors=*/2, allocate_poisoned) {}
 
   void multiply(const Matmul& operands) override {
     // cuBLASLt alone ever meets an addend in bf16.

@@ -34,6 +34,7 @@ enum class Stop : uint8_t { finished, block_barrier, warp_instruction };
 
 struct Copy {
   void* target;
+  size_t batch;
   std::array<std::byte, kPieceBytes> bytes;
 };
 
@@ -44,6 +45,7 @@ struct Fiber {
   WarpInstruction instruction = nullptr;
   void* operands = nullptr;
   std::vector<Copy> copies;
+  size_t closed_batches = 0;
 };
 
 struct Machine {
@@ -177,16 +179,26 @@ void run_in_warp(WarpInstruction instruction, void* operands) {
 
 void start_copy(void* target, const void* source) {
   check_shared_piece(target);
-  Copy& copy = machine.running->copies.emplace_back(Copy{target, {}});
+  Fiber& thread = *machine.running;
+  Copy& copy = thread.copies.emplace_back(Copy{target, thread.closed_batches, {}});
   std::memcpy(copy.bytes.data(), source, kPieceBytes);
   std::memset(target, 0xFF, kPieceBytes);
 }
 
 void finish_copies() {
-  for (const Copy& copy : machine.running->copies) {
-    std::memcpy(copy.target, copy.bytes.data(), kPieceBytes);
+  close_batch();
+  finish_batches_but(0);
+}
+
+void close_batch() { ++machine.running->closed_batches; }
+
+void finish_batches_but(size_t newest) {
+  Fiber& thread = *machine.running;
+  auto copy = thread.copies.begin();
+  for (; copy != thread.copies.end() && copy->batch + newest < thread.closed_batches; ++copy) {
+    std::memcpy(copy->target, copy->bytes.data(), kPieceBytes);
   }
-  machine.running->copies.clear();
+  thread.copies.erase(thread.copies.begin(), copy);
 }
 
 void fault(const char* reason) {

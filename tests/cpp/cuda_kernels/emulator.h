@@ -42,11 +42,16 @@ void run_in_warp(WarpInstruction instruction, void* operands);
 /// The 16 bytes at `target` are NaNs until this thread finishes its copies.
 void start_copy(void* target, const void* source);
 void finish_copies();
+/// A batch is the thread's copies since its last batch.
+void close_batch();
+void finish_batches_but(size_t newest);
 
 [[noreturn]] void fault(const char* reason);
 
 /// An instruction of the warp: `value` becomes that of lane `source`.
 uint64_t shuffle(uint64_t value, int source);
+/// A bit for each lane that gives the same value.
+uint32_t lanes_with(uint64_t value);
 void load_matrices(uint32_t (&pairs)[4], const void* row, bool transpose);
 void multiply_matrices(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
 

@@ -51,6 +51,26 @@ TEST(Emulator, PoisonsSharedMemoryUntilItIsWritten) {
   EXPECT_EQ(seen[2], 1);
 }
 
+void read_batches(float* seen) {
+  const Pack<float, 4> source{{1, 2, 3, 4}};
+  auto* shared = static_cast<float*>(shared_memory());
+  for (int first : {0, 4}) {
+    start_short_copy(shared + first, &source, sizeof(float));
+    close_batch();
+  }
+  finish_batches_but<1>();
+  std::copy_n(shared, 5, seen);
+  finish_copies();
+}
+
+TEST(Emulator, FinishesOnlyTheBatchesThatAreWaitedFor) {
+  std::vector<float> seen(5);
+  launch(kTask, {1, 1, 32}, read_batches, seen.data());
+  EXPECT_TRUE(std::isnan(seen.back()));
+  seen.pop_back();
+  EXPECT_EQ(seen, (std::vector<float>{1, 0, 0, 0}));
+}
+
 TEST(Emulator, RefusesWhatAGpuWould) {
   const Geometry refused[] = {{0, 1}, {{1, 65536}, 1}, {1, {32, 33}}, {1, 1, kMostSharedBytes + 1}};
   for (const Geometry& geometry : refused) {

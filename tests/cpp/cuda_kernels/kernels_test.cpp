@@ -22,8 +22,19 @@ namespace {
 class Kernels : public Conformance {
  protected:
   Tensor clone(Tensor tensor) {
+    return tensor ? copied(tensor, poisoned(tensor.dtype, tensor.rows, tensor.cols)) : Tensor{};
+  }
+
+  /// Each row starts at a multiple of 16 bytes, and has NaNs after it.
+  Tensor aligned_clone(Tensor tensor) {
     if (!tensor) return {};
-    const Tensor copy = poisoned(tensor.dtype, tensor.rows, tensor.cols);
+    const int64_t stride = round_up(tensor.cols + 1, 8);
+    auto* room = static_cast<char*>(poisoned(tensor.dtype, 1, tensor.rows * stride + 8).data);
+    room += -reinterpret_cast<uintptr_t>(room) % 16;
+    return copied(tensor, {room, tensor.dtype, tensor.rows, tensor.cols, stride});
+  }
+
+  static Tensor copied(Tensor tensor, Tensor copy) {
     for (int64_t row = 0; row < tensor.rows; ++row) {
       std::memcpy(copy.slice_rows({row, row + 1}).data, tensor.slice_rows({row, row + 1}).data,
                   tensor.cols * size_of(tensor.dtype));
@@ -119,6 +130,60 @@ TEST_P(Kernels, LookupGradientOverSeveralSlabsOfMostlyOneId) {
   cpu_->lookup_backward({expected, 5, operands.ids, operands.hidden});
   backend_->lookup_backward(operands);
   EXPECT_TRUE(is_near(operands.table, Values(expected), 3e-4));
+}
+
+// Only aligned factors load in the background, and only they have the code for whole patches.
+TEST_P(Kernels, GroupedMatmulGivesTheSameBitsWhenAligned) {
+  const auto check = [&](DType dtype, int layout, const std::vector<int32_t>& offsets,
+                         int64_t inputs, int64_t outputs) {
+    SCOPED_TRACE(::testing::Message() << "layout " << layout << ", " << inputs << " inputs");
+    GroupedMatmul operands =
+        random_grouped_matmul(dtype, layout, offsets, offsets.back(), inputs, outputs);
+    GroupedMatmul aligned = operands;
+    for (Tensor* tensor : aligned.product.tensors()) *tensor = aligned_clone(*tensor);
+    GroupedMatmul expected = aligned;
+    expected.product.c = poisoned(DType::f32, aligned.product.c.rows, outputs);
+    if (expected.product.addend) {
+      cpu_->copy(aligned.product.addend, expected.product.addend = expected.product.c);
+    }
+    cpu_->grouped_matmul(expected);
+    backend_->grouped_matmul(operands);
+    backend_->grouped_matmul(aligned);
+    EXPECT_TRUE(is_near(aligned.product.c, Values(expected.product.c), 2e-4));
+    EXPECT_TRUE(Values(aligned.product.c).all == Values(operands.product.c).all);
+  };
+  // Each is deep enough for the stages to come round.
+  for (int layout = 0; layout < 3; ++layout) {
+    check(DType::bf16, layout, {0, 0, 165, 170}, layout == 2 ? 131 : 165, 115);
+    check(DType::f32, layout, {0, 99}, 99, 99);
+  }
+  // Two bands of patches, of which the second is short.
+  check(DType::bf16, 1, {0, 1160}, 3, 131);
+  check(DType::bf16, 2, {0, 3}, 1160, 131);
+}
+
+TEST_P(Kernels, ChoicesAreOrderedAcrossManyRuns) {
+  std::vector<int32_t> values(140'001);
+  for (int32_t& value : values) value = coin() ? 7 : static_cast<int32_t>(between(-1, 40));
+  const Tensor choices = integers(values);
+  const auto order_on = [&](Backend& backend) {
+    std::vector<int32_t> places(values.size());
+    std::vector<int32_t> offsets(40);
+    backend.order_choices({choices, Tensor::dense(places.data(), DType::i32, 1, choices.cols),
+                           Tensor::dense(offsets.data(), DType::i32, 1, std::ssize(offsets))});
+    return std::pair(places, offsets);
+  };
+  EXPECT_TRUE(order_on(*backend_) == order_on(*cpu_));
+}
+
+TEST_P(Kernels, GroupSumsInSeveralParts) {
+  const Tensor source = normal(DType::bf16, 500, 261);
+  const Tensor offsets = integers({2, 5, 5, 499});
+  const Tensor sums = normal(DType::f32, 3, source.cols);
+  const Tensor expected = clone(sums);
+  cpu_->add_group_sums(source, offsets, expected);
+  backend_->add_group_sums(source, offsets, sums);
+  EXPECT_TRUE(is_near(sums, Values(expected), 1e-4));
 }
 
 TEST_P(Kernels, ThreadsLoopOverWhatTheGridCannotHold) {

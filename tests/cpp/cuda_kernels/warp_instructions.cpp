@@ -27,6 +27,20 @@ void run_shuffle(const Lanes& lanes) {
   }
 }
 
+struct Match {
+  uint64_t given;
+  uint32_t lanes = 0;
+};
+
+void run_match(const Lanes& lanes) {
+  for (int lane = 0; lane < kLanes; ++lane) {
+    auto& own = of_lane<Match>(lanes, lane);
+    for (int other = 0; other < kLanes; ++other) {
+      if (of_lane<Match>(lanes, other).given == own.given) own.lanes |= 1U << other;
+    }
+  }
+}
+
 struct MatrixLoad {
   uint32_t* pairs;
   const uint16_t* row;
@@ -86,6 +100,12 @@ uint64_t shuffle(uint64_t value, int source) {
   Shuffle operands{value, source};
   run_in_warp(run_shuffle, &operands);
   return operands.taken;
+}
+
+uint32_t lanes_with(uint64_t value) {
+  Match operands{value};
+  run_in_warp(run_match, &operands);
+  return operands.lanes;
 }
 
 void load_matrices(uint32_t (&pairs)[4], const void* row, bool transpose) {

@@ -26,7 +26,7 @@ bool cudnn_is_allowed() {
 CudaBackend::CudaBackend(const cudaDeviceProp& gpu, cudaStream_t stream,
                          const AllocateWorkspace& allocate,
                          const std::filesystem::path& tuning_folder)
-    : KernelBackend(stream, allocate),
+    : KernelBackend(stream, gpu.multiProcessorCount, allocate),
       machine_(describe_machine(gpu)),
       gpu_{static_cast<int64_t>(gpu.totalGlobalMem), gpu.major == 9},
       allocate_scratch_(allocate),

@@ -40,6 +40,16 @@ Value __shfl_xor_sync(unsigned mask, Value value, int distance) {
   return __shfl_sync(mask, value, static_cast<int>(thread) ^ distance);
 }
 
+/// The lanes of the emulator meet at every instruction of their warp.
+inline void __syncwarp() { tiercel::emulator::shuffle(0, 0); }
+
+inline unsigned __match_any_sync(unsigned mask, int value) {
+  if (mask != 0xFFFFFFFF) tiercel::emulator::fault("only whole warps can match here");
+  return tiercel::emulator::lanes_with(static_cast<uint32_t>(value));
+}
+
+inline int __popc(unsigned bits) { return std::popcount(bits); }
+
 inline int min(int first, int second) { return first < second ? first : second; }
 inline int max(int first, int second) { return first < second ? second : first; }
 

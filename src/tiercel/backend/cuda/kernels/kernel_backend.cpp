@@ -18,8 +18,8 @@ void fail_kernel_for_memory(const char* kernel) {
   throw GpuMemoryError(fmt::format("start the kernel for {}", kernel));
 }
 
-KernelBackend::KernelBackend(CUstream_st* stream, AllocateWorkspace allocate)
-    : stream_(stream), allocate_(std::move(allocate)) {}
+KernelBackend::KernelBackend(CUstream_st* stream, int multiprocessors, AllocateWorkspace allocate)
+    : stream_(stream), multiprocessors_(multiprocessors), allocate_(std::move(allocate)) {}
 
 int64_t KernelBackend::workspace_bytes(const Workload& workload) const {
   return std::max(kWorkspaceBytes, kMostPlannedHeads * workload.row_length * size_of(DType::f32));

@@ -25,7 +25,8 @@ inline constexpr int64_t kWidestHead = 512;
 /// the CPU, `Attention::log_sums` are natural logarithms of the sums of exp(scale · q · k).
 class KernelBackend : public Backend {
  public:
-  KernelBackend(CUstream_st* stream, AllocateWorkspace allocate);
+  /// No result depends on the number of `multiprocessors`.
+  KernelBackend(CUstream_st* stream, int multiprocessors, AllocateWorkspace allocate);
 
   /// Device memory.
   int64_t workspace_bytes(const Workload& workload) const override;
@@ -49,6 +50,7 @@ class KernelBackend : public Backend {
   std::byte* workspace(int64_t bytes);
 
   CUstream_st* stream_;
+  int multiprocessors_;
   AllocateWorkspace allocate_;
   std::shared_ptr<std::byte> workspace_;
   int64_t workspace_size_ = 0;

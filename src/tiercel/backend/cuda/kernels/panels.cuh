@@ -141,9 +141,7 @@ __device__ __forceinline__ void add_product(PanelStrip& sums, Tile<BFloat16> lef
   for (int inner = 0; inner < depth; inner += kSquare) {
     uint32_t own[4];
     if constexpr (kFactors == Factors::tn) {
-      // The quarters off the diagonal swap places.
-      load_matrices<true>(own, left.at(inner + lane() / 16 * 8 + lane() % 8,
-                                       first_row_of_warp() + lane() / 8 % 2 * 8));
+      load_square_by_rows<true>(own, left, inner, first_row_of_warp());
     } else {
       load_square<false>(own, left, first_row_of_warp(), inner);
     }

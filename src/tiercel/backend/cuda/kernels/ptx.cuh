@@ -26,6 +26,24 @@ __device__ inline void start_copy(void* target, const void* source) {
                : "memory");
 }
 
+/// Like `start_copy`, but reads only the first `bytes`, which may be none, and writes zeros after
+/// them. It asks the cache for the rest of the line too.
+__device__ inline void start_short_copy(void* target, const void* source, int bytes) {
+  asm volatile(
+      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(target)),
+      "l"(__cvta_generic_to_global(source)), "r"(bytes)
+      : "memory");
+}
+
+/// Makes a batch, which may be empty, of this thread's copies since its last batch.
+__device__ inline void close_batch() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Waits for all of this thread's batches but the newest `kNewest`.
+template <int kNewest>
+__device__ inline void finish_batches_but() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kNewest) : "memory");
+}
+
 /// Waits for this thread's copies.
 __device__ inline void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 

@@ -31,6 +31,17 @@ __device__ __forceinline__ Value over_lanes(int lanes, Value value, Combine comb
   return value;
 }
 
+/// The sum of the values of this lane and of those before it. The whole warp calls it.
+template <typename Value>
+__device__ __forceinline__ Value sum_through_lane(Value value) {
+  const auto own = static_cast<int>(threadIdx.x % kWarpLanes);
+  for (int distance = 1; distance < kWarpLanes; distance *= 2) {
+    const Value earlier = __shfl_sync(kAllLanes, value, max(own - distance, 0));
+    if (own >= distance) value += earlier;
+  }
+  return value;
+}
+
 /// Gives each thread the combined values of its team. The whole block calls it.
 template <typename Value, typename Combine>
 __device__ __forceinline__ Value over_team(Value value, Combine combine) {

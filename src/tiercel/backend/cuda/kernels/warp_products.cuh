@@ -75,6 +75,14 @@ __device__ __forceinline__ void load_square(uint32_t (&quarters)[4], Tile<BFloat
   load_matrices<kTranspose>(quarters, tile.at(row + lane() % 16, col + lane() / 16 * 8));
 }
 
+/// Like `load_square`, but the quarters off the diagonal swap places.
+template <bool kTranspose>
+__device__ __forceinline__ void load_square_by_rows(uint32_t (&quarters)[4], Tile<BFloat16> tile,
+                                                    int row, int col) {
+  load_matrices<kTranspose>(quarters,
+                            tile.at(row + lane() / 16 * 8 + lane() % 8, col + lane() / 8 % 2 * 8));
+}
+
 /// The dot products of kSquare rows of `own` with kCols rows of `other`, over some of the depth.
 template <int kCols>
 __device__ __forceinline__ Strip<kCols> dot_rows(Tile<BFloat16> own, Tile<BFloat16> other,

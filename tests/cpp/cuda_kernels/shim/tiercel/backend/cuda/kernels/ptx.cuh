@@ -3,12 +3,14 @@
 // Stands in for the kernels' header of the same name.
 
 #include <bit>
+#include <cstring>
 
 #include "cuda_kernels/emulator.h"
 #include "tiercel/core/dtype.h"
 
 namespace tiercel::cuda {
 
+using emulator::close_batch;
 using emulator::finish_copies;
 using emulator::multiply_matrices;
 using emulator::shared_memory;
@@ -20,6 +22,20 @@ inline void start_copy(void* target, const void* source) {
   // The sanitizers check this read's bounds and alignment.
   const Piece piece = *static_cast<const Piece*>(source);
   emulator::start_copy(target, &piece);
+}
+
+inline void start_short_copy(void* target, const void* source, int bytes) {
+  if (reinterpret_cast<uintptr_t>(source) % 16 != 0 || bytes < 0 || bytes > 16) {
+    emulator::fault("a copy is misaligned, or longer than a piece");
+  }
+  char piece[16] = {};
+  if (bytes > 0) std::memcpy(piece, source, static_cast<size_t>(bytes));
+  emulator::start_copy(target, piece);
+}
+
+template <int kNewest>
+void finish_batches_but() {
+  emulator::finish_batches_but(kNewest);
 }
 
 template <int kWords>
