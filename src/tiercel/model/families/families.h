@@ -6,12 +6,16 @@
 /// Every family: its `model_type`, and the class that `transformers` trains. One without a class
 /// occurs only inside a wrapper.
 #define TIERCEL_FAMILIES(FAMILY)                          \
+  FAMILY(deepseek_v3, "DeepseekV3ForCausalLM")            \
   FAMILY(gemma2, "Gemma2ForCausalLM")                     \
   FAMILY(gemma3_text, "Gemma3ForCausalLM")                \
   FAMILY(gemma4_text, "Gemma4ForCausalLM")                \
   FAMILY(gemma4_unified_text, "Gemma4UnifiedForCausalLM") \
+  FAMILY(glm4_moe, "Glm4MoeForCausalLM")                  \
+  FAMILY(glm4_moe_lite, "Glm4MoeLiteForCausalLM")         \
   FAMILY(gpt2, "GPT2LMHeadModel")                         \
   FAMILY(gpt_neox, "GPTNeoXForCausalLM")                  \
+  FAMILY(gpt_oss, "GptOssForCausalLM")                    \
   FAMILY(granite, "GraniteForCausalLM")                   \
   FAMILY(granitemoe, "GraniteMoeForCausalLM")             \
   FAMILY(lfm2, "Lfm2ForCausalLM")                         \
