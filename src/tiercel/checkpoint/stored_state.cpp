@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 #include "tiercel/checkpoint/int8_moments.h"
 
@@ -22,13 +23,15 @@ StoredState::StoredState(const std::filesystem::path& folder, const Manifest& ma
   BlocksByTensor by_tensor;
   int64_t missing = 0;
   for (const NamedBlock& block : wanted) {
-    by_tensor.emplace(block.tensor, &block);
+    by_tensor[block.tensor].add(block);
     missing += block.size();
   }
+  for (auto& [tensor, blocks] : by_tensor) blocks.sort();
   const auto count = static_cast<int>(manifest.states.size());
   for (int offset = 0; offset < count && missing > 0; ++offset) {
     missing -= index_file((first_file + offset) % count, by_tensor);
   }
+  for (auto& [tensor, pieces] : pieces_) pieces.sort();
   if (missing != 0) {
     throw UserError("{} does not hold this model's tensors. Check that it is the right checkpoint.",
                     folder.string());
@@ -48,11 +51,13 @@ int64_t StoredState::index_file(int file, const BlocksByTensor& wanted) {
     int64_t first_value = 0;
     for (const NamedBlock& block : shard.blocks) {
       int64_t common = 0;
-      for (auto [other, end] = wanted.equal_range(block.tensor); other != end; ++other) {
-        common += values_in_common(block, *other->second);
+      if (const auto others = wanted.find(block.tensor); others != wanted.end()) {
+        for (const NamedBlock& other : others->second.near(block.rows)) {
+          common += values_in_common(block, other);
+        }
       }
       if (common > 0) {
-        pieces_[block.tensor].push_back({sources_.size(), first_value, block.rows, block.cols});
+        pieces_[block.tensor].add({sources_.size(), first_value, block.rows, block.cols});
       }
       found += common;
       first_value += block.size();
@@ -64,29 +69,44 @@ int64_t StoredState::index_file(int file, const BlocksByTensor& wanted) {
 
 void StoredState::read(StateArray array, std::span<const NamedBlock> blocks,
                        std::span<float> values) {
+  struct Overlap {
+    const Piece* piece;
+    const NamedBlock* block;
+    std::span<float> values;
+  };
+  std::vector<Overlap> overlaps;
   for (const NamedBlock& block : blocks) {
-    read_block(array, block, values.first(block.size()));
+    for (const Piece& piece : pieces_[block.tensor].near(block.rows)) {
+      overlaps.push_back({&piece, &block, values.first(block.size())});
+    }
     values = values.subspan(block.size());
   }
   std::ranges::fill(values, 0.0F);
+  // In the files' order. Experts have many small blocks, each with pieces in several files, and a
+  // file is read and checked a MiB at a time.
+  std::ranges::sort(overlaps, {}, [](const Overlap& overlap) {
+    return std::pair(overlap.piece->source, overlap.piece->first_value);
+  });
+  for (const Overlap& overlap : overlaps) {
+    read_piece(array, *overlap.piece, *overlap.block, overlap.values);
+  }
 }
 
-void StoredState::read_block(StateArray array, const NamedBlock& block, std::span<float> values) {
-  for (const Piece& piece : pieces_[block.tensor]) {
-    const Range rows = piece.rows.intersect(block.rows);
-    const Range cols = piece.cols.intersect(block.cols);
-    if (rows.empty() || cols.empty()) continue;
-    const int64_t rows_at_once = piece.cols == block.cols ? rows.size() : 1;
-    for (int64_t row = rows.begin; row < rows.end; row += rows_at_once) {
-      const int64_t from = piece.first_value + (row - piece.rows.begin) * piece.cols.size() +
-                           (cols.begin - piece.cols.begin);
-      const int64_t to =
-          (row - block.rows.begin) * block.cols.size() + (cols.begin - block.cols.begin);
-      const int64_t count = rows_at_once * cols.size();
-      for (int64_t done = 0; done < count; done += kRunValues) {
-        decode(sources_[piece.source], array, from + done,
-               values.subspan(to + done, std::min(kRunValues, count - done)));
-      }
+void StoredState::read_piece(StateArray array, const Piece& piece, const NamedBlock& block,
+                             std::span<float> values) {
+  const Range rows = piece.rows.intersect(block.rows);
+  const Range cols = piece.cols.intersect(block.cols);
+  if (rows.empty() || cols.empty()) return;
+  const int64_t rows_at_once = piece.cols == block.cols ? rows.size() : 1;
+  for (int64_t row = rows.begin; row < rows.end; row += rows_at_once) {
+    const int64_t from = piece.first_value + (row - piece.rows.begin) * piece.cols.size() +
+                         (cols.begin - piece.cols.begin);
+    const int64_t to =
+        (row - block.rows.begin) * block.cols.size() + (cols.begin - block.cols.begin);
+    const int64_t count = rows_at_once * cols.size();
+    for (int64_t done = 0; done < count; done += kRunValues) {
+      decode(sources_[piece.source], array, from + done,
+             values.subspan(to + done, std::min(kRunValues, count - done)));
     }
   }
 }
@@ -130,7 +150,7 @@ void StoredState::decode(const Source& source, StateArray array, int64_t first,
 bool StoredState::copy_int8(StateArray array, std::span<const NamedBlock> blocks, int64_t values,
                             std::span<std::byte> bytes) {
   if (blocks.empty()) return false;
-  for (const Piece& piece : pieces_[blocks.front().tensor]) {
+  for (const Piece& piece : pieces_[blocks.front().tensor].near(blocks.front().rows)) {
     const auto& [file, shard] = sources_[piece.source];
     if (shard[StateArray::scales] && shard.values == values &&
         std::ranges::equal(shard.blocks, blocks)) {

@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "tiercel/checkpoint/row_index.h"
 #include "tiercel/checkpoint/state_file.h"
 #include "tiercel/checkpoint/state_index.h"
 
@@ -35,11 +36,12 @@ class StoredState {
     Range rows;
     Range cols;
   };
-  using BlocksByTensor = std::multimap<std::string, const NamedBlock*>;
+  using BlocksByTensor = std::map<std::string, RowIndex<NamedBlock>>;
 
   /// Returns how many of the wanted values the file has.
   int64_t index_file(int file, const BlocksByTensor& wanted);
-  void read_block(StateArray array, const NamedBlock& block, std::span<float> values);
+  void read_piece(StateArray array, const Piece& piece, const NamedBlock& block,
+                  std::span<float> values);
   void decode(const Source& source, StateArray array, int64_t first, std::span<float> values);
   template <typename Stored>
   std::span<const Stored> fetch(const Source& source, StateArray array, Range values,
@@ -47,7 +49,7 @@ class StoredState {
 
   StateFileReader files_;
   std::vector<Source> sources_;
-  std::map<std::string, std::vector<Piece>> pieces_;  ///< By tensor.
+  std::map<std::string, RowIndex<Piece>> pieces_;  ///< By tensor.
   std::vector<BFloat16> halves_;
   std::vector<int16_t> remainders_;
   std::vector<uint8_t> codes_;

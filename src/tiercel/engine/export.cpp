@@ -68,13 +68,13 @@ int64_t export_checkpoint(const ExportOptions& options, Observer& observer) {
   folder.carried = read_carried_file(folder.source);
   keep_canary_id(folder.source, folder);
   ModelConfig config = read_model_config(folder.source);
-  if (const fs::path path = folder.source / kAdapterConfigName; exists(path)) {
+  if (exists(folder.source / kAdapterConfigName)) {
     const AdapterConfig adapter = read_adapter_config(folder.source);
     folder.base = adapter.base;
     config.frozen = true;
     config.lora = adapter.lora;
     config.lora.tokens = read_trained_tokens(folder.source, config);
-    config.lora.targets = choose_targets(config, JsonObject::read(path).texts("target_modules"));
+    config.lora.targets = read_exported_targets(folder.source, config);
   }
   MasterWeights weights(checkpoint, config);
   write_model(config, weights, folder, "exporting", observer);

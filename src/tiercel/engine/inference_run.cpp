@@ -12,6 +12,7 @@
 #include "tiercel/job/model_source.h"
 #include "tiercel/machine/measuring.h"
 #include "tiercel/model/bounds.h"
+#include "tiercel/model/weights/file_memory.h"
 #include "tiercel/model/weights/stored_adapter.h"
 #include "tiercel/output/cut_off_saves.h"
 #include "tiercel/passes/shard_transfer.h"
@@ -55,7 +56,8 @@ MemoryDemand demand_of_inference(const TrainingJob& job, const InferenceRun::Pro
                                  const RunPrograms& run, const RecipePlacer& placer) {
   return {.workload = workload_of(job.decoder.config(), job.precision, job.row_length),
           .state = run.step->chunks(),
-          .fixed_bytes = bookkeeping_bytes(run) + programs.caller_bytes,
+          .fixed_bytes = bookkeeping_bytes(run) + programs.caller_bytes +
+                         file_memory_bytes(job.decoder.config()),
           .smallest_device_bytes = placer.smallest_device_bytes(),
           .smallest_host_bytes = [&](int64_t device) { return placer.smallest_host_bytes(device); },
           .held_bytes = [&] { return held_bytes(*run.step); },

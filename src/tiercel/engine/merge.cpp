@@ -10,6 +10,7 @@
 #include "tiercel/job/option_words.h"
 #include "tiercel/model/families/model_config.h"
 #include "tiercel/model/lora.h"
+#include "tiercel/model/weights/file_memory.h"
 #include "tiercel/model/weights/merge_rounding.h"
 #include "tiercel/output/cut_off_saves.h"
 #include "tiercel/output/output_files.h"
@@ -95,9 +96,9 @@ void merge_adapter(const MergeOptions& options, Observer& observer) {
 }
 
 LeastMemory least_for_merging(const MergeOptions& options) {
-  RamFiles files = model_in_ram({.paths = options.paths}, options.output,
-                                read_model_config(options.paths.model));
-  return {files.bytes, std::move(files.remedy)};
+  const ModelConfig config = read_model_config(options.paths.model);
+  RamFiles files = model_in_ram({.paths = options.paths}, options.output, config);
+  return {files.bytes + file_memory_bytes(config), std::move(files.remedy)};
 }
 
 }  // namespace tiercel

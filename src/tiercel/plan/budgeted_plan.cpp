@@ -9,6 +9,7 @@
 #include "tiercel/core/host.h"
 #include "tiercel/core/units.h"
 #include "tiercel/model/bounds.h"
+#include "tiercel/model/weights/file_memory.h"
 #include "tiercel/plan/search/batching_choice.h"
 
 namespace tiercel {
@@ -92,7 +93,8 @@ MemoryDemand demand_of_training(const TrainOptions& options, const Planner& plan
   };
   return {.workload = workload_of(job.decoder.config(), job.precision, job.row_length),
           .state = job.state.chunks(),
-          .fixed_bytes = planner.bookkeeping_bytes() + checkpoint_buffer_bytes,
+          .fixed_bytes = planner.bookkeeping_bytes() + checkpoint_buffer_bytes +
+                         file_memory_bytes(job.decoder.config()),
           .smallest_device_bytes = planner.smallest_device_bytes(),
           .smallest_host_bytes = std::bind_front(&Planner::smallest_host_bytes, &planner),
           .held_bytes = held,

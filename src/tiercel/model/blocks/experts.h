@@ -5,6 +5,7 @@
 #include "tiercel/backend/expert_operations.h"
 #include "tiercel/model/block_config.h"
 #include "tiercel/model/blocks/mlp.h"
+#include "tiercel/model/selection_bias.h"
 
 namespace tiercel {
 
@@ -49,7 +50,6 @@ struct ExpertsConfig final : BodyConfig {
 
 inline constexpr Role kRouter("router");
 inline constexpr Role kRouterNorm("router_norm");
-inline constexpr Role kSelectionBias("selection_bias");
 inline constexpr Role kExpertScales("expert_scales");
 inline constexpr Role kExpertInputNorm("expert_input_norm");
 inline constexpr Role kExpertGate("expert_gate");

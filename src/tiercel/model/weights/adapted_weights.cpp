@@ -50,30 +50,18 @@ class MergedWeights final : public WeightSource {
   MergedWeights(std::unique_ptr<WeightSource> base, std::unique_ptr<StoredAdapter> adapter)
       : base_(std::move(base)),
         adapter_(std::move(adapter)),
-        matrices_(adaptable_tensors_of(adapter_->config(), Adaptation::low_rank)) {}
+        matrices_(adaptable_matrices_of(adapter_->config())) {}
 
   void read(const TensorBlock& block, std::span<float> values) override {
     base_->read(block, values);
     replace_token_rows(*adapter_, block, values);
-    const ModelConfig& config = adapter_->config();
-    if (!is_adapted(config, block.tensor)) return;
-    const int64_t rank = config.lora.rank;
-    const TensorId a = factor_of(matrices_[block.tensor], Factor::a, rank).id;
-    const TensorId b = factor_of(matrices_[block.tensor], Factor::b, rank).id;
-    const int64_t piece = kFactorValues / rank;
-    for (int64_t col = block.cols.begin; col < block.cols.end; col += piece) {
-      const Range cols = block.cols.intersect({col, col + piece});
-      adapter_->read({a, {0, rank}, cols}, std::span(a_).first(rank * cols.size()));
-      for (int64_t row = block.rows.begin; row < block.rows.end; row += piece) {
-        const Range rows = block.rows.intersect({row, row + piece});
-        adapter_->read({b, rows, {0, rank}}, std::span(b_).first(rows.size() * rank));
-        const int64_t corner =
-            (row - block.rows.begin) * block.cols.size() + col - block.cols.begin;
-        for (int64_t i = 0; i < rows.size(); ++i) {
-          add_product(std::span(b_).subspan(i * rank, rank), a_.data(), config.lora.scale(),
-                      values.subspan(corner + i * block.cols.size(), cols.size()));
-        }
-      }
+    if (!is_adapted(adapter_->config(), block.tensor)) return;
+    const TensorSpec& matrix = matrices_[block.tensor];
+    const int64_t outputs = matrix.shape.rows / std::max<int64_t>(matrix.experts, 1);
+    for (int64_t expert = block.rows.begin / outputs; expert * outputs < block.rows.end; ++expert) {
+      const Range rows = block.rows.intersect(Range{expert, expert + 1}.scaled(outputs));
+      add_factors({block.tensor, rows, block.cols}, expert,
+                  values.subspan((rows.begin - block.rows.begin) * block.cols.size()));
     }
   }
 
@@ -81,6 +69,30 @@ class MergedWeights final : public WeightSource {
   std::shared_ptr<const CarriedTensors> carried() const override { return base_->carried(); }
 
  private:
+  /// To a block that lies within one expert's rows. Any other matrix counts as expert 0.
+  void add_factors(const TensorBlock& block, int64_t expert, std::span<float> values) {
+    const LoraConfig& lora = adapter_->config().lora;
+    const int64_t rank = lora.rank;
+    const TensorId a = factor_of(matrices_[block.tensor], Factor::a, rank).id;
+    const TensorId b = factor_of(matrices_[block.tensor], Factor::b, rank).id;
+    const int64_t piece = kFactorValues / rank;
+    for (int64_t col = block.cols.begin; col < block.cols.end; col += piece) {
+      const Range cols = block.cols.intersect({col, col + piece});
+      adapter_->read({a, Range{expert, expert + 1}.scaled(rank), cols},
+                     std::span(a_).first(rank * cols.size()));
+      for (int64_t row = block.rows.begin; row < block.rows.end; row += piece) {
+        const Range rows = block.rows.intersect({row, row + piece});
+        adapter_->read({b, rows, {0, rank}}, std::span(b_).first(rows.size() * rank));
+        const int64_t corner =
+            (row - block.rows.begin) * block.cols.size() + col - block.cols.begin;
+        for (int64_t i = 0; i < rows.size(); ++i) {
+          add_product(std::span(b_).subspan(i * rank, rank), a_.data(), lora.scale(),
+                      values.subspan(corner + i * block.cols.size(), cols.size()));
+        }
+      }
+    }
+  }
+
   std::unique_ptr<WeightSource> base_;
   std::unique_ptr<StoredAdapter> adapter_;
   TensorIndex matrices_;

@@ -18,10 +18,13 @@ constexpr std::string_view kNotImplemented =
 
 constexpr const char* kTokensKey = "trainable_token_indices";
 constexpr const char* kParametersKey = "target_parameters";
+constexpr const char* kRanksKey = "rank_pattern";
+constexpr const char* kAlphasKey = "alpha_pattern";
 
 constexpr auto kReadKeys = std::to_array<std::string_view>(
     {"peft_type", "task_type", "base_model_name_or_path", "revision", "r", "lora_alpha",
-     "use_rslora", "lora_dropout", "bias", "init_lora_weights", kTokensKey});
+     "use_rslora", "lora_dropout", "bias", "init_lora_weights", kTokensKey, kParametersKey,
+     kRanksKey, kAlphasKey});
 
 /// These say which modules have tensors, or matter only beside a setting that is refused. Every
 /// other key must be unset, so that what a later peft adds is refused too.
@@ -80,6 +83,22 @@ TrainedTokens read_token_lists(const JsonObject& settings, const ModelConfig& mo
   return tokens;
 }
 
+/// The modules that a key of one of the two patterns picks, which must all be stacks of experts.
+/// Of a regular expression, it understands an opening .* and escaped dots, as peft writes them.
+std::vector<std::string> stacks_picked(const JsonObject& settings, const char* key,
+                                       std::string pattern, const ModelConfig& model) {
+  std::erase(pattern, '\\');
+  if (pattern.starts_with(".*")) pattern.erase(0, pattern.starts_with(".*.") ? 3 : 2);
+  std::vector<std::string> modules;
+  for (const TensorSpec& matrix : adaptable_matrices_of(model)) {
+    if (!names_module(pattern, matrix.module)) continue;
+    if (matrix.experts == 0) settings.refuse(key, kNotImplemented);
+    modules.push_back(matrix.module);
+  }
+  if (modules.empty()) settings.refuse(key, kNotImplemented);
+  return modules;
+}
+
 nlohmann::json exported_tokens(const ModelConfig& config) {
   if (config.lora.tokens.head.empty()) return config.lora.tokens.embedding;
   nlohmann::json modules;
@@ -125,6 +144,48 @@ TrainedTokens read_trained_tokens(const std::filesystem::path& folder, const Mod
     }
   }
   return tokens;
+}
+
+LoraConfig StackSettings::of(const std::string& module, const LoraConfig& usual) const {
+  return {.rank = ranks.contains(module) ? ranks.at(module) : usual.rank,
+          .alpha = alphas.contains(module) ? alphas.at(module) : usual.alpha,
+          .rank_stabilized = usual.rank_stabilized};
+}
+
+StackSettings read_stack_settings(const std::filesystem::path& folder, const ModelConfig& model) {
+  const JsonObject settings = JsonObject::read(folder / kAdapterConfigName);
+  if (settings.is_set(kParametersKey) && !has_experts(model)) {
+    settings.refuse(kParametersKey, kNotImplemented);
+  }
+  // Another alpha is applied as a multiple of the usual one.
+  if (settings.is_set(kAlphasKey) && read_adapter_config(folder).lora.alpha == 0) {
+    settings.refuse(kAlphasKey, kNotImplemented);
+  }
+  StackSettings stacks;
+  for (const char* key : {kRanksKey, kAlphasKey}) {
+    if (!settings.is_set(key)) continue;
+    const JsonObject patterns = settings.object(key);
+    // The first that picks a module holds. peft saves them in this order.
+    for (const std::string& pattern : patterns.keys()) {
+      for (const std::string& module : stacks_picked(settings, key, pattern, model)) {
+        if (key == kRanksKey) {
+          stacks.ranks.emplace(module, patterns.integer(pattern, 1, kMostLoraRank));
+        } else {
+          stacks.alphas.emplace(module, patterns.number(pattern, 0, kMostLoraAlpha));
+        }
+      }
+    }
+  }
+  return stacks;
+}
+
+LoraTargets read_exported_targets(const std::filesystem::path& folder, const ModelConfig& model) {
+  const JsonObject settings = JsonObject::read(folder / kAdapterConfigName);
+  std::vector<std::string> names = settings.texts("target_modules");
+  if (settings.has(kParametersKey)) {
+    std::ranges::move(settings.texts(kParametersKey), std::back_inserter(names));
+  }
+  return choose_targets(model, names);
 }
 
 std::string exported_adapter_config(const ModelConfig& config, const BaseModel& base) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <string>
 #include <string_view>
 
@@ -24,6 +25,22 @@ AdapterConfig read_adapter_config(const std::filesystem::path& folder);
 
 /// Throws a UserError unless they fit `model`.
 TrainedTokens read_trained_tokens(const std::filesystem::path& folder, const ModelConfig& model);
+
+/// What `rank_pattern` and `alpha_pattern` give stacks of experts, by their modules.
+struct StackSettings {
+  std::map<std::string, int64_t> ranks;
+  std::map<std::string, double> alphas;
+
+  /// `usual`, with what this module has instead.
+  LoraConfig of(const std::string& module, const LoraConfig& usual) const;
+};
+
+/// Throws a UserError for a pattern that picks anything else, and for `target_parameters` in a
+/// model without experts.
+StackSettings read_stack_settings(const std::filesystem::path& folder, const ModelConfig& model);
+
+/// The targets of an adapter_config.json that Tiercel wrote.
+LoraTargets read_exported_targets(const std::filesystem::path& folder, const ModelConfig& model);
 
 /// The text of adapter_config.json for `config.lora`.
 std::string exported_adapter_config(const ModelConfig& config, const BaseModel& base);

@@ -20,7 +20,7 @@ double merge_rounding_error(const ModelConfig& config, WeightSource& base, Weigh
   double change = 0;
   double error = 0;
   // The few rows of trained tokens change by far more, and would hide the loss of all the rest.
-  for (const TensorSpec& tensor : adaptable_tensors_of(config, Adaptation::low_rank)) {
+  for (const TensorSpec& tensor : adaptable_matrices_of(config)) {
     check_interruption();
     const TensorShape shape = tensor.shape;
     std::vector<float> before(shape.cols);

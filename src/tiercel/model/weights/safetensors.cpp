@@ -19,6 +19,8 @@ namespace fs = std::filesystem;
 
 /// A file is this many bytes of header length, the JSON header, and the tensors.
 constexpr int64_t kLengthBytes = 8;
+/// Of a header or an index. A hundred thousand experts' tensors take 12 MiB.
+constexpr int64_t kMostListBytes = 32 * kMiB;
 
 constexpr std::array<std::pair<DType, std::string_view>, 3> kDTypeNames = {
     {{DType::f32, "F32"}, {DType::bf16, "BF16"}, {DType::f16, "F16"}}};
@@ -43,9 +45,9 @@ std::string read_header(const File& file) {
   uint64_t length = 0;
   std::memcpy(&length, start.data(), kLengthBytes);
   if (start[kLengthBytes] != '{') refuse_damaged(file, "not a safetensors file");
-  if (length > kMaxJsonBytes) {
+  if (length > kMostListBytes) {
     refuse_damaged(file, fmt::format("damaged: its header claims {} bytes, and the limit is {}",
-                                     length, format_bytes(kMaxJsonBytes)));
+                                     length, format_bytes(kMostListBytes)));
   }
   if (std::cmp_greater(length, file.size() - kLengthBytes)) {
     refuse_damaged(file, "truncated: it ends within its header");
@@ -99,6 +101,16 @@ void check_coverage(const File& file, const SafetensorsEntries& entries, int64_t
                                      covered > file.size() ? "truncated" : "inconsistent",
                                      file.size(), covered));
   }
+}
+
+JsonObject read_index_file(const fs::path& path) {
+  const File file = File::open(path);
+  if (file.size() <= kMaxJsonBytes) return JsonObject::read(path);
+  if (file.size() > kMostListBytes) {
+    throw UserError("{} is {}, and the limit is {}. Check that it is the right file.",
+                    path.string(), format_bytes(file.size()), format_bytes(kMostListBytes));
+  }
+  return JsonObject::parse(read_text(file, 0, file.size()), path);
 }
 
 SafetensorsEntries read_shards(const fs::path& index_path) {
@@ -155,7 +167,7 @@ SafetensorsEntries read_safetensors_file(const fs::path& path) {
 }
 
 std::map<std::string, std::string> read_safetensors_index(const fs::path& path) {
-  const JsonObject weight_map = JsonObject::read(path).object("weight_map");
+  const JsonObject weight_map = read_index_file(path).object("weight_map");
   std::map<std::string, std::string> index;
   for (const std::string& name : weight_map.keys()) {
     const std::string shard = weight_map.text(name);

@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "tiercel/core/json_object.h"
@@ -46,18 +47,6 @@ SafetensorsEntries with_names_of_pytorch(SafetensorsEntries entries, const Model
   return entries;
 }
 
-LoraTargets targets_in(const SafetensorsEntries& entries, const ModelConfig& config) {
-  LoraTargets targets;
-  for (const TensorSpec& matrix : adaptable_tensors_of(config, Adaptation::low_rank)) {
-    for (const Factor factor : {Factor::a, Factor::b}) {
-      if (entries.contains(stored_name(factor_of(matrix, factor, config.lora.rank)))) {
-        targets.emplace(matrix.id.layer, matrix.id.role);
-      }
-    }
-  }
-  return targets;
-}
-
 FileMatrix take(SafetensorsEntries& entries, const StoredTensor& tensor, const std::string& file) {
   const auto node = entries.extract(tensor.name);
   if (node.empty()) {
@@ -86,12 +75,21 @@ StoredAdapter::StoredAdapter(const fs::path& folder, ModelConfig model)
   config_.lora = read_adapter_config(folder).lora;
   config_.lora.tokens = read_trained_tokens(folder, config_);
   SafetensorsEntries entries = with_names_of_pytorch(read_entries(folder), config_);
-  config_.lora.targets = targets_in(entries, config_);
-  layout_ = FileLayout(trained_tensors_of(config_));
+  StoredFactors factors = find_factors(entries, config_, read_stack_settings(folder, config_));
+  config_.lora = std::move(factors.lora);
+  parts_ = std::move(factors.parts);
+  std::ranges::move(token_rows_of(config_), std::back_inserter(factors.tensors));
+  layout_ = FileLayout(factors.tensors, true);
 
   const std::string file = folder / kAdapterFileName;
-  for (const StoredTensor& tensor : layout_.tensors()) {
-    matrices_.push_back(take(entries, tensor, file));
+  if (config_.lora.rank > kMostLoraRank) {
+    throw UserError(
+        "{} has a rank of {} for the experts' gate and up projections together, and the limit is "
+        "{}. Merge the adapter in peft, and give Tiercel that model.",
+        file, config_.lora.rank, kMostLoraRank);
+  }
+  for (size_t index = 0; index < layout_.size(); ++index) {
+    matrices_.push_back(take(entries, layout_[index], file));
   }
   if (!entries.empty()) {
     throw UserError(
@@ -104,11 +102,57 @@ StoredAdapter::StoredAdapter(const fs::path& folder, ModelConfig model)
 }
 
 void StoredAdapter::read(const TensorBlock& block, std::span<float> values) {
-  const StoredPlace stored = layout_.locate(block).at(0);
-  const FileMatrix& matrix = matrices_[stored.index];
-  if (!stream_.read(matrix, stored.parts, values)) {
-    throw UserError("{}: tensor {} holds a NaN or an infinity. Use an undamaged adapter.",
-                    matrix.file->path().string(), layout_[stored.index].name);
+  if (block.tensor.factor == Factor::token_rows) return read_stored(block, values);
+  std::ranges::fill(values, 0.0F);
+  for (const FactorPart& part : parts_[block.tensor]) {
+    if (block.tensor.factor == Factor::a) {
+      read_a(part, block, values);
+    } else {
+      read_b(part, block, values);
+    }
+  }
+}
+
+void StoredAdapter::read_a(const FactorPart& part, const TensorBlock& block,
+                           std::span<float> values) {
+  const int64_t rank = config_.lora.rank;
+  const int64_t width = block.cols.size();
+  for (int64_t expert = block.rows.begin / rank; expert * rank < block.rows.end; ++expert) {
+    const Range own = part.ranks.shifted(expert * rank);
+    const Range rows = own.intersect(block.rows);
+    if (rows.empty()) continue;
+    read_stored({part.stored, rows.shifted(expert * own.size() - own.begin), block.cols},
+                values.subspan((rows.begin - block.rows.begin) * width, rows.size() * width));
+  }
+}
+
+void StoredAdapter::read_b(const FactorPart& part, const TensorBlock& block,
+                           std::span<float> values) {
+  const Range cols = part.ranks.intersect(block.cols);
+  if (cols.empty()) return;
+  // A B has one part. It is read into the start of `values`, and spread out from its last row on.
+  const int64_t width = block.cols.size();
+  read_stored({part.stored, block.rows, cols.shifted(-part.ranks.begin)},
+              values.first(block.rows.size() * cols.size()));
+  if (cols == block.cols && part.multiplier == 1) return;
+  const Range filled = cols.shifted(-block.cols.begin);
+  for (int64_t row = block.rows.size() - 1; row >= 0; --row) {
+    for (int64_t col = width - 1; col >= 0; --col) {
+      values[row * width + col] =
+          filled.contains(col) ? part.multiplier * values[row * cols.size() + col - filled.begin]
+                               : 0;
+    }
+  }
+}
+
+void StoredAdapter::read_stored(const TensorBlock& block, std::span<float> values) {
+  for (const StoredPlace& place : layout_.locate(block)) {
+    const FileMatrix& matrix = matrices_[place.index];
+    if (!stream_.read(matrix, place.parts, values.first(place.size()))) {
+      throw UserError("{}: tensor {} holds a NaN or an infinity. Use an undamaged adapter.",
+                      matrix.file->path().string(), layout_[place.index].name);
+    }
+    values = values.subspan(place.size());
   }
 }
 

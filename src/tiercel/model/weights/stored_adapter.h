@@ -1,6 +1,7 @@
 #pragma once
 
 #include "tiercel/model/weights/block_stream.h"
+#include "tiercel/model/weights/stored_factors.h"
 #include "tiercel/model/weights/weights.h"
 
 namespace tiercel {
@@ -18,7 +19,12 @@ class StoredAdapter final : public WeightSource {
   DType dtype() const override { return matrices_.front().dtype; }
 
  private:
+  void read_stored(const TensorBlock& block, std::span<float> values);
+  void read_a(const FactorPart& part, const TensorBlock& block, std::span<float> values);
+  void read_b(const FactorPart& part, const TensorBlock& block, std::span<float> values);
+
   ModelConfig config_;
+  std::map<TensorId, std::vector<FactorPart>> parts_;
   FileLayout layout_;
   std::vector<FileMatrix> matrices_;  ///< One for each tensor of the layout.
   BlockStream stream_;

@@ -4,7 +4,7 @@
 #include <array>
 #include <utility>
 
-#include "tiercel/model/blocks/experts.h"
+#include "tiercel/model/selection_bias.h"
 #include "tiercel/model/weights/adapted_weights.h"
 #include "tiercel/model/weights/inventory.h"
 #include "tiercel/model/weights/weights.h"
@@ -53,7 +53,6 @@ class StoredWeights final : public WeightSource {
     std::set<std::string> names;
     for (const TensorSpec& tensor : tensors) {
       if (!tensor.is_vector && tensor.adaptation != Adaptation::low_rank_if_named) continue;
-      // Rounding a selection bias would change the routing, so no --save-dtype narrows it.
       if (dtype_ == DType::f32 && tensor.id.role != kSelectionBias) continue;
       for (const StoredPlace& place : layout_.locate(tensor.whole())) {
         if (matrices_[place.index].dtype == DType::f32) names.insert(layout_[place.index].name);

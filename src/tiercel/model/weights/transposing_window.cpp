@@ -6,8 +6,6 @@
 namespace tiercel {
 namespace {
 
-constexpr int64_t kRowBufferBytes = kMostWindowMemory - kWindowBytes;
-
 template <typename Bits>
 void transpose_bits(const std::byte* source, int64_t source_stride, int64_t rows, int64_t cols,
                     std::byte* target, int64_t target_stride) {
@@ -74,7 +72,7 @@ void TransposingWindow::move_to(const FileMatrix& matrix, int64_t offset) {
   matrix_ = matrix;
   matrix_.offset = offset - value * value_bytes;
   lines_ = run_around(value / length, lines,
-                      std::clamp<int64_t>(most_values / length, 1, kRowBufferBytes / value_bytes));
+                      std::clamp<int64_t>(most_values / length, 1, kWindowRowBytes / value_bytes));
   along_ = run_around(value % length, length, most_values);
   // Growing would hold two buffers at once. Pages that are never used cost nothing.
   held_.reserve(kWindowBytes);
@@ -88,12 +86,12 @@ void TransposingWindow::exchange(bool to_file) {
   const int64_t value_bytes = size_of(matrix_.dtype);
   const int64_t row_bytes = matrix_.transposition.lines * value_bytes;
   const int64_t own_bytes = lines_.size() * value_bytes;
-  const bool whole_rows = row_bytes - own_bytes <= kMaxSkippedBytes && row_bytes <= kRowBufferBytes;
+  const bool whole_rows = row_bytes - own_bytes <= kMaxSkippedBytes && row_bytes <= kWindowRowBytes;
   const int64_t pitch = whole_rows ? row_bytes : own_bytes;
   const auto transpose = value_bytes == 2 ? transpose_bits<uint16_t> : transpose_bits<uint32_t>;
-  rows_.resize(kRowBufferBytes);
-  for (int64_t row = along_.begin; row < along_.end; row += kRowBufferBytes / pitch) {
-    const int64_t count = std::min(kRowBufferBytes / pitch, along_.end - row);
+  rows_.resize(kWindowRowBytes);
+  for (int64_t row = along_.begin; row < along_.end; row += kWindowRowBytes / pitch) {
+    const int64_t count = std::min(kWindowRowBytes / pitch, along_.end - row);
     const int64_t first = matrix_.offset + row * row_bytes + lines_.begin * value_bytes;
     const auto for_each_run = [&](auto transfer) {
       const int64_t together = whole_rows ? count : 1;

@@ -10,8 +10,8 @@
 namespace tiercel {
 
 inline constexpr int64_t kWindowBytes = 8 * kMiB;
-/// With its buffer for the file's rows.
-inline constexpr int64_t kMostWindowMemory = kWindowBytes + kMiB / 4;
+/// Of its buffer for the file's rows.
+inline constexpr int64_t kWindowRowBytes = kMiB / 4;
 
 /// Reading this much between two rows costs about as much as another system call.
 inline constexpr int64_t kMaxSkippedBytes = 4096;
