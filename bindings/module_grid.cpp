@@ -69,7 +69,7 @@ void bind_module_grid(nb::module_& module) {
       .value("closing", LinearRole::closing)
       .value("whole", LinearRole::whole);
   nb::class_<LinearShapes>(module, "LinearShapes")
-      .def(nb::init<LinearRole, int64_t, std::vector<int64_t>, int64_t, bool>());
+      .def(nb::init<LinearRole, int64_t, std::vector<int64_t>, int64_t, bool, int64_t, int64_t>());
 
   module.def(
       "choose_module_grid",

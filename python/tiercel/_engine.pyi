@@ -222,7 +222,15 @@ class LinearRole(Enum):
 
 class LinearShapes:
     def __init__(
-        self, role: LinearRole, inputs: int, outputs: list[int], heads: int, trained: bool, /
+        self,
+        role: LinearRole,
+        inputs: int,
+        outputs: list[int],
+        heads: int,
+        trained: bool,
+        experts: int,
+        chosen: int,
+        /,
     ) -> None: ...
 
 def choose_module_grid(

@@ -3,12 +3,14 @@
 import contextlib
 import functools
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import peft
 import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
+from transformers.integrations.moe import use_experts_implementation
 
 import tiercel.torch
 
@@ -90,10 +92,80 @@ class Oddities(nn.Module):
         return {"loss": loss}
 
 
+@use_experts_implementation(has_gate=False)
+class _Experts(nn.Module):
+    def __init__(self, _config):
+        super().__init__()
+        torch.manual_seed(0)
+        self.up_proj, self.down_proj = (nn.Parameter(torch.randn(3, *s)) for s in [(5, 4), (4, 5)])
+        self.act_fn = nn.Tanh()
+
+
+class Ungated(_Experts):
+    """Three experts without gates, for rows of four values."""
+
+    def __init__(self):
+        super().__init__(SimpleNamespace(_experts_implementation="batched_mm"))
+
+
+class Routed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts, self.router = Ungated(), nn.Linear(4, 3)
+
+    def forward(self, x):
+        weights, chosen = self.router(x).softmax(-1).topk(2)
+        return self.experts(x, chosen, weights)
+
+
 def _adapted():
     config = peft.LoraConfig(r=3, target_modules=["q_proj", "down_proj"])
     return peft.get_peft_model(MODELS["mistral"](), config)
 
+
+def _mixture(family, **settings):
+    """Five experts of an odd width, and the router's loss where the family has one."""
+    sizes = EVEN | {"hidden_size": 18, "intermediate_size": 7, "num_experts_per_tok": 2}
+    common = {"vocab_size": TOKENS, "pad_token_id": 0, "use_cache": False}
+    config = transformers.AutoConfig.for_model(family, **common | sizes | settings)
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def _adapted_experts():
+    config = peft.LoraConfig(r=3, target_modules=["q_proj"], target_parameters=["down_proj"])
+    return peft.get_peft_model(MODELS["mixtral"](), config)
+
+
+BALANCED = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
+LOCAL = BALANCED | {"num_local_experts": 5, "experts_implementation": "eager"}
+QWEN = {"num_experts": 5, "moe_intermediate_size": 7, "experts_implementation": "batched_mm"}
+HYBRID = QWEN | BALANCED | {
+    "head_dim": 8, "shared_expert_intermediate_size": 5, "layer_types": ["full_attention"],
+}  # fmt: skip
+SIGMOID = {
+    "n_routed_experts": 9, "n_group": 3, "topk_group": 2, "moe_intermediate_size": 3,
+    "first_k_dense_replace": 0, "experts_implementation": "eager",
+}  # fmt: skip
+LATENT = SIGMOID | {
+    "q_lora_rank": 5, "kv_lora_rank": 6, "qk_rope_head_dim": 4, "qk_nope_head_dim": 3,
+    "v_head_dim": 5, "num_key_value_heads": 4,
+}  # fmt: skip
+MIXTURES = {
+    # Its sizes suit the default, grouped_mm, and most of its experts get no token.
+    "qwen3_moe": BALANCED | {"hidden_size": 16, "num_experts": 67, "moe_intermediate_size": 12},
+    "qwen3_next": HYBRID,
+    "qwen3_5_moe_text": HYBRID,
+    "gpt_oss": LOCAL | {"swiglu_limit": 0.5},
+    "gemma4_text": QWEN | {
+        "enable_moe_block": True, "top_k_experts": 2, "global_head_dim": 8,
+        "hidden_size_per_layer_input": 0, "layer_types": ["full_attention"],
+    },
+    "glm4_moe": SIGMOID | {"use_qk_norm": True},
+    "glm4_moe_lite": LATENT | {"mlp_layer_types": ["sparse"]},
+    "deepseek_v3": LATENT,
+    "granitemoe": LOCAL,
+    "mixtral": LOCAL | {"num_hidden_layers": 2},
+}  # fmt: skip
 
 _gpt2 = functools.partial(causal_model, transformers.GPT2LMHeadModel, **GPT2)
 _llama = functools.partial(causal_model, transformers.LlamaForCausalLM, **GROUPED)
@@ -112,6 +184,10 @@ MODELS = {
     "qwen3": functools.partial(causal_model, transformers.Qwen3ForCausalLM, **GROUPED),
     "lora": _adapted,
     "oddities": Oddities,
+    **{name: functools.partial(_mixture, name, **own) for name, own in MIXTURES.items()},
+    # Rounding to bf16 cannot change its choices.
+    "all-chosen": functools.partial(_mixture, "gpt_oss", **LOCAL, num_experts_per_tok=5),
+    "lora-experts": _adapted_experts,
 }
 
 

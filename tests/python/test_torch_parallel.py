@@ -35,6 +35,16 @@ CASES = [
     (Recipe("llama"), None),
     (Recipe("llama", offloaded=True), (2, 2, 2, 1)),
     (Recipe("gpt2"), (2, 1, 2, 2)),
+    (Recipe("qwen3_moe", offloaded=True), (1, 1, 2, 1)),
+    (Recipe("qwen3_next"), (2, 1, 1, 1)),
+    (Recipe("qwen3_5_moe_text"), (1, 1, 1, 2)),
+    (Recipe("gemma4_text"), (1, 2, 1, 1)),
+    (Recipe("glm4_moe_lite", checkpointing="reentrant"), (1, 1, 2, 1)),
+    (Recipe("deepseek_v3"), (2, 1, 1, 1)),
+    (Recipe("all-chosen", precision="autocast"), (1, 2, 1, 1)),
+    (Recipe("lora-experts"), (2, 1, 1, 1)),
+    (Recipe("glm4_moe"), (4, 1, 1, 1)),
+    (Recipe("gpt_oss", checkpointing="non-reentrant"), (2, 1, 2, 1)),
 ]
 
 

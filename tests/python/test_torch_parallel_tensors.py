@@ -21,7 +21,7 @@ from torch.distributed.checkpoint.state_dict import (
 )
 
 from optimizers import through_file
-from parallel_models import make_batch, make_model, targets_in
+from parallel_models import Routed, make_batch, make_model, targets_in
 from tiercel import RunError, UserError
 from tiercel.torch import AdamW, parallelize
 from tiercel.torch.parallel import meeting
@@ -38,6 +38,11 @@ def network():
     torch.manual_seed(0)
     layers = [nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 7), nn.LayerNorm(7), nn.Linear(7, 1)]
     return nn.Sequential(*layers).double()
+
+
+def mixture():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(5, 4), Routed()).double()
 
 
 def pair_on(grid, make=network):
@@ -230,9 +235,9 @@ def an_average_of_weights_and_a_conversion_keep_the_parts(grid):
     assert_same_weights(*models)
 
 
-def an_optimizer_resumes_from_its_own_state_or_a_whole_one(grid):
+def an_optimizer_resumes_from_its_own_state_or_a_whole_one(grid, make=network):
     for kind in (optim.AdamW, optim.Adafactor):
-        whole, model = pair_on(grid)
+        whole, model = pair_on(grid, make)
         optimizers = [kind(each.parameters(), lr=0.1) for each in (whole, model)]
         for each, optimizer in zip((whole, model), optimizers, strict=True):
             train(each, optimizer)
@@ -384,18 +389,16 @@ def files_from_before_split_tensors_resume():
         torch.testing.assert_close(dict(model.state_dict()), saved[name]["after"])
 
 
-def a_distributed_checkpoint_resumes_on_another_grid(folder, kind, saving, loading):
-    def gpt2():
-        return make_model("gpt2")
-
+def a_distributed_checkpoint_resumes_on_another_grid(folder, kind, saving, loading, name="gpt2"):
+    make = functools.partial(make_model, name)
     settings = {"lr": 0.01, "eps": 1e-3}
-    whole, model = pair_on(saving, gpt2)
+    whole, model = pair_on(saving, make)
     optimizer = kind(model.parameters(), **settings)
     train(whole, optim.AdamW(whole.parameters(), **settings), range(3))
     train(model, optimizer, range(2))
     dcp.save({"optimizer": get_optimizer_state_dict(model, optimizer)}, checkpoint_id=folder)
 
-    resumed = parallelize(gpt2(), loading)
+    resumed = parallelize(make(), loading)
     optimizer = kind(resumed.parameters())
     state = {"optimizer": get_optimizer_state_dict(resumed, optimizer)}
     dcp.load(state, checkpoint_id=folder)
@@ -481,6 +484,10 @@ def on_two_ranks(folder):
     files_from_before_split_tensors_resume()
     a_distributed_checkpoint_resumes_on_another_grid(folder / "torch", optim.AdamW, ON_X, ON_Z)
     a_distributed_checkpoint_resumes_on_another_grid(folder / "ours", AdamW, ON_Z, ON_X)
+    a_distributed_checkpoint_resumes_on_another_grid(
+        folder / "experts", AdamW, ON_X, ON_Z, "granitemoe"
+    )
+    an_optimizer_resumes_from_its_own_state_or_a_whole_one(ON_Z, mixture)
     a_rank_that_reads_a_weight_alone_gives_up()
 
 

@@ -22,12 +22,16 @@ from torch.utils.checkpoint import checkpoint
 
 from parallel_models import (
     EVEN,
+    LENGTH,
+    ROWS,
     TOKENS,
     Oddities,
+    Ungated,
     causal_model,
     make_batch,
     make_model,
     recompute_layers,
+    targets_in,
 )
 from tiercel import RunError, UserError, _engine
 from tiercel.torch import AdamW, parallelize
@@ -305,8 +309,9 @@ def what_stays_whole_of_a_mixture_is_told(_folder):
         warnings.simplefilter("always")
         parallel = parallelize(model, ON_Z).parallel
     mixture = "model.layers.0.mlp"
-    assert {*parallel.left_alone} == {"model.embed_tokens", f"{mixture}.experts", f"{mixture}.gate"}
-    split, experts = 16 * (16 + 8 + 8 + 16 + TOKENS), 8 * 3 * 32 * 16
+    assert {*parallel.left_alone} == {"model.embed_tokens", f"{mixture}.gate"}
+    split, router = 16 * (16 + 8 + 8 + 16 + TOKENS) + 8 * 3 * 32 * 16, 8 * 16
+    assert model.model.layers[0].mlp.experts.down_proj.part.shape == (8, 8, 32)
     total = sum(tensor.numel() for tensor in model.state_dict().values())
     assert parallel.split_fraction == split / total
     replicated = parallelize(nn.Sequential(nn.Linear(2, 2)), ON_D).parallel
@@ -314,8 +319,39 @@ def what_stays_whole_of_a_mixture_is_told(_folder):
     if dist.get_rank() == 0:
         (message,) = (str(each.message) for each in caught)
         assert f"splits {split / total:.1%}" in message
-        assert f"{mixture}.experts ({experts / total:.1%})" in message
+        assert f"{mixture}.gate ({router / total:.1%})" in message
         assert all(name in message for name in parallel.left_alone)
+
+
+def a_saved_mixture_loads_anywhere_and_generates(folder):
+    prompt, settings = make_batch(0)["input_ids"][:1], {"max_new_tokens": 2, "do_sample": False}
+    whole, model = make_model("mixtral"), parallelize(make_model("mixtral", seed=1), ON_X)
+    model.load_state_dict(whole.state_dict())
+    assert torch.equal(model.generate(prompt, **settings), whole.generate(prompt, **settings))
+    model.save_pretrained(folder)
+    dist.barrier()
+    saved = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    torch.testing.assert_close(saved.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
+def the_routers_loss_is_that_of_the_whole_batch_without_padding(_folder):
+    batch = make_batch(0)
+    batch["attention_mask"] = (torch.arange(LENGTH) <= torch.arange(ROWS)[:, None]).long()
+    whole, model = make_model("granitemoe"), parallelize(make_model("granitemoe"), ON_D)
+    share = model.parallel.share(batch)
+    losses = [whole(**batch).loss, model.parallel.mean(model(**share).loss, targets_in(share))]
+    torch.testing.assert_close(*losses)
+    sum(losses).backward()
+    torch.testing.assert_close(*([p.grad for p in each.parameters()] for each in (whole, model)))
+
+
+def experts_follow_the_first_ranks_choices(_folder):
+    """One expert gets all the tokens, but for one that the second rank's router sends elsewhere."""
+    whole, model = Ungated(), parallelize(Ungated(), ON_Y)
+    inputs = torch.randn(6, 4), torch.ones(6, 1, dtype=torch.long), torch.rand(6, 1)
+    drift = torch.eye(6, 1, dtype=torch.long) * dist.get_rank()
+    model.register_forward_pre_hook(lambda _, args: (args[0], args[1] + drift, args[2]))
+    torch.testing.assert_close(model(*inputs), whole(*inputs))
 
 
 def mistakes_raise_on_all_ranks(_folder):
@@ -354,6 +390,18 @@ def mistakes_raise_on_all_ranks(_folder):
 def the_planner_minds_the_batch(_folder):
     model = parallelize(make_model("llama"), batch_size=1, seq_len=16)
     assert from_all(model.parallel.grid) in ([ON_X] * 2, [ON_Y] * 2)
+
+
+def the_planner_is_told_of_experts(_folder):
+    with (
+        mock.patch.object(_engine, "LinearShapes", wraps=_engine.LinearShapes) as shapes,
+        mock.patch.object(_engine, "choose_module_grid", return_value=ON_D),
+    ):
+        parallelize(make_model("granitemoe"))
+    assert [call.args for call in shapes.call_args_list if call.args[-2] > 1] == [
+        (_engine.LinearRole.opening, 18, [14], 0, True, 5, 2),
+        (_engine.LinearRole.closing, 7, [18], 0, True, 5, 2),
+    ]
 
 
 def the_planner_counts_a_hosts_ranks_as_the_launcher_does(_folder):
@@ -401,8 +449,12 @@ CHECKS = [
     a_share_on_z_may_end_its_text_early,
     experts_that_the_data_selects_train_or_raise,
     what_stays_whole_of_a_mixture_is_told,
+    a_saved_mixture_loads_anywhere_and_generates,
+    the_routers_loss_is_that_of_the_whole_batch_without_padding,
+    experts_follow_the_first_ranks_choices,
     mistakes_raise_on_all_ranks,
     the_planner_minds_the_batch,
+    the_planner_is_told_of_experts,
     the_planner_counts_a_hosts_ranks_as_the_launcher_does,
     the_example_learns,
 ]
@@ -419,6 +471,24 @@ def test_on_two_ranks(tmp_path):
     run_ranks(2, run_checks, tmp_path)
 
 
+def test_experts_and_other_large_parameters_that_stay_whole_are_listed():
+    names = ("plain", "excluded", "scaled", "narrow", "first", "second")
+    model = nn.ModuleDict({name: Ungated() for name in names})
+    model.scaled.scales = nn.Parameter(torch.ones(3))
+    model.narrow.to(torch.float8_e4m3fn)
+    model.second.up_proj = model.first.up_proj
+    model.update({"layer": nn.Linear(2, 2), "flat": nn.ParameterList([torch.empty(2**20)])})
+    model.layer.table = nn.Parameter(torch.ones(2, 2))
+    assert parallelize(model, exclude=["excluded"]).parallel.left_alone == {
+        "excluded": "it is excluded",
+        "scaled": "its experts have scales, norms or parameters beside two matrices and biases",
+        "narrow": "its weights are quantized or otherwise not plain parameters",
+        **dict.fromkeys(("first", "second"), "its weights are shared with another module"),
+        "layer": "it is split, but not its table",
+        "flat": "only linear layers and experts are split, and not a ParameterList",
+    }
+
+
 def test_layers_that_stay_whole_are_listed_with_the_reason():
     model = Oddities()
     model.table.max_norm = 1.0
@@ -430,9 +500,9 @@ def test_layers_that_stay_whole_are_listed_with_the_reason():
         "normed": "its weight is computed, quantized or otherwise not a plain parameter",
         **dict.fromkeys(["gated.gate", "gated.up", "gated.down"], "it is excluded"),
         **dict.fromkeys(["twice", "frozen"], "its weight shares memory with another parameter"),
-        "attention": "only linear layers are split, and not a MultiheadAttention",
+        "attention": "only linear layers and experts are split, and not a MultiheadAttention",
         "normed.parametrizations.weight": (
-            "only linear layers are split, and not a ParametrizationList"
+            "only linear layers and experts are split, and not a ParametrizationList"
         ),
         "table": "it rescales its rows",
         "head": "its weight is tied to table, which stays whole",

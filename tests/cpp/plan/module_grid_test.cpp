@@ -47,6 +47,33 @@ TEST(ModuleGrid, CopiesTheStateOnlyWhereItFits) {
   EXPECT_EQ(choose_module_grid(job, 8, hosts_of(4))[3], 1);
 }
 
+/// One block of experts, of which a token chooses two.
+ModuleJob experts_job(int64_t rows, int64_t row_length, int64_t experts) {
+  return {.layers = {{LinearRole::opening, kModuleWidth, {kModuleWidth}, 0, true, experts, 2},
+                     {LinearRole::closing, kModuleWidth / 2, {kModuleWidth}, 0, true, experts, 2}},
+          .batch_rows = rows,
+          .row_length = row_length,
+          .memory_bytes = 8 * kGiB};
+}
+
+TEST(ModuleGrid, CountsTheWeightsOfAllExperts) {
+  const GridShape few = choose_module_grid(experts_job(2, 2048, 2), 2, hosts_of(2));
+  EXPECT_EQ(few[2] * few[3], 2);
+  EXPECT_EQ(choose_module_grid(experts_job(2, 2048, 128), 2, hosts_of(2))[0], 2);
+
+  ModuleJob job = experts_job(64, 16384, 128);
+  EXPECT_GT(choose_module_grid(job, 8, hosts_of(4))[3], 1);
+  job.memory_bytes = 256 * kMiB;
+  EXPECT_EQ(choose_module_grid(job, 8, hosts_of(4))[3], 1);
+}
+
+TEST(ModuleGrid, CountsTheWorkOfTheChosenExperts) {
+  const Program step = module_step(experts_job(1, 8, 128), {{1, 1, 1, 1}});
+  double flops = 0;
+  for (const Operation& operation : step.operations()) flops += operation.work.flops;
+  EXPECT_EQ(flops, 6.0 * 8 * 2 * 1.5 * kModuleWidth * kModuleWidth);
+}
+
 TEST(ModuleGrid, SplitsNeitherHeadsNorRows) {
   for (int ranks = 1; ranks <= 12; ++ranks) {
     const Grid grid{choose_module_grid(module_job(3, 8, 2), ranks, hosts_of(ranks))};

@@ -1,4 +1,4 @@
-"""`parallelize`: the linear layers of any module, on a 4D grid of ranks."""
+"""`parallelize`: the linear layers and the experts of any module, on a 4D grid of ranks."""
 
 import atexit
 import math
@@ -14,7 +14,9 @@ from torch import nn
 
 from tiercel.errors import UserError
 from tiercel.torch.parallel import checks, report
+from tiercel.torch.parallel.balance import Balances
 from tiercel.torch.parallel.blocks import Block
+from tiercel.torch.parallel.experts import ParallelExperts, shards_of
 from tiercel.torch.parallel.generation import keep_generation_in_step
 from tiercel.torch.parallel.grid import (
     Axis,
@@ -48,7 +50,7 @@ def parallelize(
     seq_len: int = 1024,
     exclude: Iterable[str] = (),
 ) -> ModelOrTrainer:
-    """Splits `model`'s linear layers over all ranks, in place, and returns it. All ranks call it.
+    """Splits `model`'s linear layers and experts, in place, and returns it. All ranks call it.
 
     Every rank gets its part of the first rank's weights. From then on `backward` leaves gradients
     that are the mean over the batch's shares, `state_dict` gathers the whole model, and
@@ -114,9 +116,11 @@ def _parallelize_model(
     left_alone = survey.left_alone
     if world.size > 1 and shape[3] == world.size:
         reason = "the grid splits only the batch"
-        layers = (each for layer in survey.linears for each in survey.tied_to(layer))
+        layers = [each for layer in survey.linears for each in survey.tied_to(layer)]
+        layers += [stack.module for stack in survey.stacks]
         left_alone = left_alone | {survey.name_of(layer): reason for layer in layers}
-    model.parallel = Parallel(passes, left_alone, report.split_fraction(model))
+    balances = Balances(model, passes.grid.shares)
+    model.parallel = Parallel(passes, balances, left_alone, report.split_fraction(model))
     if world.size > 1:
         refuse_ddp_on(model)
     if math.prod(shape[:3]) == 1:
@@ -161,16 +165,22 @@ def _split(survey: Survey, found: list[FoundBlock], grid: Grid) -> Passes:
         if layer not in shards:
             shard = _shard(layer, survey.name_of(layer), block_of.get(layer), grid)
             shards |= dict.fromkeys(survey.tied_to(layer), shard)
+    stacks = {
+        stack.module: shards_of(stack, survey.name_of(stack.module), grid)
+        for stack in (survey.stacks if splits_layers else ())
+    }
 
     passes = Passes(survey.model, grid)
+    for experts, own in stacks.items():
+        ParallelExperts.adopt(experts, own, passes)
     for layer, shard in shards.items():
         if is_linear(layer):
-            ParallelLinear.adopt(layer, shard, passes)
+            ParallelLinear.adopt(layer, {"weight": shard}, passes)
             layer.stores_transposed, layer.in_block = stores_transposed(layer), block_of.get(layer)
         else:
-            ParallelEmbedding.adopt(layer, shard, passes)
+            ParallelEmbedding.adopt(layer, {"weight": shard}, passes)
     if grid.world.size > 1:
-        passes.follow(survey.with_ancestors(shards or survey.linears))
+        passes.follow(survey.with_ancestors([*(shards or survey.linears), *stacks]))
     return passes
 
 

@@ -70,7 +70,7 @@ class Gradients:
             )
         self._note_change()
         wide = torch.promote_types(shard.parameter.dtype, torch.float32)
-        arrival = shard.slices.start_sum_of_own_rows(of_block.to(wide))
+        arrival = shard.placement.start_sum_on_z(of_block.to(wide))
         self._scatters.append((shard.parameter, arrival))
         if len(self._scatters) > MOST_SCATTERS:
             self._take_scatter()
@@ -167,7 +167,7 @@ def _split(placement: Placement, gradient: torch.Tensor | None) -> torch.Tensor 
     block, z = copy_of(placement.block_of(gradient)), placement.slices.axis
     if z.size > 1:
         placement.live_grid().meeting.hold(f"sum the gradient of {placement.weight}")
-        block = placement.slices.start_sum_of_own_rows(block)() / z.size
+        block = placement.start_sum_on_z(block)() / z.size
     return SplitTensor(block, placement)
 
 

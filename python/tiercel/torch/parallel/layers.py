@@ -22,17 +22,45 @@ _REPLACED = (
 )
 
 
-class ShardedWeight(torch.nn.Module):
-    """Its parameter is split, but state dicts and the model's own code get a plain whole weight."""
+class Sharded(torch.nn.Module):
+    """Its weights are split, but state dicts get plain whole ones."""
 
-    shard: Shard
+    shards: dict[str, Shard]  # By the names of their parameters.
     passes: Passes
 
     @classmethod
-    def adopt(cls, layer: torch.nn.Module, shard: Shard, passes: Passes) -> None:
+    def adopt(cls, layer: torch.nn.Module, shards: dict[str, Shard], passes: Passes) -> None:
         bases: tuple[type, type] = (cls, type(layer))
         layer.__class__ = _mixed(*bases)
-        layer.shard, layer.passes = shard, passes
+        layer.shards, layer.passes = shards, passes
+
+    def block_of(self, name: str, dtype: torch.dtype) -> torch.Tensor:
+        return _blocks_of([self], dtype, name)[0]
+
+    def extra_repr(self) -> str:
+        placements = (shard.placement for shard in self.shards.values())
+        return "; ".join(f"whole={each.whole_shape}, own={each.part_shape}" for each in placements)
+
+    def _save_to_state_dict(self, saved: dict[str, object], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(saved, prefix, keep_vars)
+        self.passes.state_copies.refuse_lost_writes()
+        for name, shard in self.shards.items():
+            saved[prefix + name] = whole = shard.whole_for(saved.values())
+            self.passes.state_copies.watch(shard, whole)
+
+    def _load_from_state_dict(self, saved: dict[str, object], prefix: str, *others: Any) -> None:
+        super()._load_from_state_dict(saved, prefix, *others)
+        for name, shard in self.shards.items():
+            if prefix + name in saved:
+                self.passes.state_copies.forget(shard)
+
+
+class ShardedWeight(Sharded):
+    """A layer with one matrix. The model's own code gets a plain whole one too."""
+
+    @property
+    def shard(self) -> Shard:
+        return self.shards["weight"]
 
     @property
     def weight(self) -> torch.Tensor:
@@ -40,22 +68,8 @@ class ShardedWeight(torch.nn.Module):
             raise UserError(_REPLACED)
         if not self.passes.calls or only_describes_weights(sys._getframe(1).f_code):
             return self._parameters["weight"]
-        (block,) = _blocks_of([self], self.shard.parameter.dtype)
+        block = self.block_of("weight", self.shard.parameter.dtype)
         return self.shard.rows.join(self.shard.columns.join(block, 1), 0)
-
-    def extra_repr(self) -> str:
-        return f"whole={self.shard.placement.whole_shape}, own={self.shard.placement.part_shape}"
-
-    def _save_to_state_dict(self, saved: dict[str, object], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(saved, prefix, keep_vars)
-        self.passes.state_copies.refuse_lost_writes()
-        saved[f"{prefix}weight"] = whole = self.shard.whole_for(saved.values())
-        self.passes.state_copies.watch(self.shard, whole)
-
-    def _load_from_state_dict(self, saved: dict[str, object], prefix: str, *others: Any) -> None:
-        super()._load_from_state_dict(saved, prefix, *others)
-        if f"{prefix}weight" in saved:
-            self.passes.state_copies.forget(self.shard)
 
 
 class ParallelLinear(ShardedWeight):
@@ -89,7 +103,7 @@ class ParallelEmbedding(ShardedWeight):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         rows, padding = self.shard.rows, self.padding_idx
         begin, end = rows.parts[rows.axis.index]
-        (block,) = _blocks_of([self], self.shard.parameter.dtype)
+        block = self.block_of("weight", self.shard.parameter.dtype)
         # An id outside the table is nobody else's, so it fails on every rank.
         foreign = (input >= 0) & (input < rows.whole_size) & ((input < begin) | (input >= end))
         found = F.embedding(
@@ -101,13 +115,18 @@ class ParallelEmbedding(ShardedWeight):
         return self.shard.columns.join(found, input.dim())
 
 
+def product_dtype(shard: Shard, x: torch.Tensor) -> torch.dtype:
+    dtype = shard.parameter.dtype
+    is_cast = torch.is_autocast_enabled(x.device.type) and dtype != torch.float64
+    return torch.get_autocast_dtype(x.device.type) if is_cast else dtype
+
+
 def multiply(
     layers: Sequence[ParallelLinear], x: torch.Tensor, *, cuts: bool
 ) -> list[torch.Tensor]:
     """This rank's outputs of layers that read the same input, without their biases."""
-    first, dtype = layers[0], layers[0].shard.parameter.dtype
+    first, dtype = layers[0], product_dtype(layers[0].shard, x)
     if torch.is_autocast_enabled(x.device.type) and dtype != torch.float64:
-        dtype = torch.get_autocast_dtype(x.device.type)
         x = x.to(dtype)
     tokens = x.shape[:-1]
     x = x.reshape(tokens.numel(), x.shape[-1])
@@ -122,10 +141,12 @@ def _mixed(parallel: type, original: type) -> type:
     return type(f"Parallel{original.__name__}", (parallel, original), {})
 
 
-def _blocks_of(layers: Sequence[ShardedWeight], dtype: torch.dtype) -> list[torch.Tensor]:
+def _blocks_of(
+    layers: Sequence[Sharded], dtype: torch.dtype, name: str = "weight"
+) -> list[torch.Tensor]:
     """The blocks of weights, through which gradients reach the shards."""
-    passes, shards = layers[0].passes, tuple(layer.shard for layer in layers)
-    if any(layer._parameters.get("weight") is not layer.shard.parameter for layer in layers):
+    passes, shards = layers[0].passes, tuple(layer.shards[name] for layer in layers)
+    if any(layer._parameters.get(name) is not layer.shards[name].parameter for layer in layers):
         raise UserError(_REPLACED)
     if passes.grid.z.size == 1:
         return [_Part.apply(shard.parameter).to(dtype) for shard in shards]

@@ -8,15 +8,19 @@ import torch
 
 from tiercel import _engine
 from tiercel.errors import UserError
+from tiercel.torch.parallel.balance import Balances
 from tiercel.torch.parallel.passes import Passes
 
 
 class Parallel:
     """All ranks call its methods together, except for `share`."""
 
-    def __init__(self, passes: Passes, left_alone: dict[str, str], split_fraction: float) -> None:
+    def __init__(
+        self, passes: Passes, balances: Balances, left_alone: dict[str, str], split_fraction: float
+    ) -> None:
         self._grid = passes.grid
         self._gradients = passes.gradients
+        self._balances = balances
         #: The sizes of X, Y, Z and D.
         self.grid = passes.grid.shape
         #: Into how many shares a batch is cut, and which is this rank's.
@@ -51,10 +55,18 @@ class Parallel:
         """The whole batch's loss, from this share's mean over so many targets.
 
         Its backward pass gives the gradients of that loss. A share without targets counts for
-        nothing, although its own mean is NaN.
+        nothing, although its own mean is NaN. If `loss` is what a mixture of experts of
+        `transformers` returned, its load-balancing term becomes the whole batch's too.
         """
-        count = float(targets)
+        count, world, balance = float(targets), self._grid.world, self._balances.in_loss(loss)
         self._grid.meeting.hold("take the mean of a loss")
+        if self._balances.are_noted and world.agrees_on(balance is None) and balance:
+            term, whole = balance.part_of_whole(world)
+            balanced = _Weighted.apply(term, whole, world.size)
+            return self._mean(loss - balance.added, count) + balanced.to(loss.dtype)
+        return self._mean(loss, count)
+
+    def _mean(self, loss: torch.Tensor, count: float) -> torch.Tensor:
         weighted, total = self._grid.world.totals([loss.item() * count if count else 0.0, count])
         if total == 0:
             raise UserError("No rank has a target in this batch, so it has no loss. Skip it.")

@@ -5,6 +5,7 @@ its strides. Any other operator gathers its operands, and keeps the rank's part 
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -36,7 +37,7 @@ def in_backward() -> bool:
 
 
 class Parted(torch.Tensor):
-    """A matrix, or a view of one, with no storage but `part`."""
+    """A matrix or a stack of them, or a view of that, with no storage but `part`."""
 
     part: torch.Tensor
     placement: Placement
@@ -207,7 +208,8 @@ def _new(call: Call) -> Any:
     model, size, *others = call.args
     shape = model.placement.whole_shape
     is_strided = call.operator.overloadpacket is aten.new_empty_strided
-    if tuple(size) != shape or (is_strided and others != [[shape[1], 1]]):
+    strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+    if tuple(size) != shape or (is_strided and others != [strides]):
         return call.operator(model.part, size, *others, **call.kwargs)
     others = [model.part.stride()] if is_strided else others
     return model.like(call.operator(model.part, model.part.shape, *others, **call.kwargs))

@@ -32,7 +32,7 @@ def _place_state(optimizer: torch.optim.Optimizer, *_: object) -> None:
     for parameter in split:
         entry = optimizer.state.get(parameter, {})
         for key, value in entry.items():
-            if not isinstance(value, torch.Tensor) or value.dim() != 2:
+            if not isinstance(value, torch.Tensor) or value.dim() != parameter.dim():
                 continue
             if isinstance(value, SplitTensor) or value.shape == parameter.shape:
                 placed.append((entry, key, parameter.placed_alike(value)))

@@ -12,6 +12,7 @@ from tiercel._engine import LinearRole
 from tiercel.torch.host_share import host_ranks
 from tiercel.torch.parallel.grid import Axis, GridShape, sendable
 from tiercel.torch.parallel.recognition import FoundBlock
+from tiercel.torch.parallel.stacks import DOWN, Stack, is_stack
 from tiercel.torch.parallel.survey import Survey, is_linear, widths_of
 
 TIMED_RUNS = 3
@@ -20,9 +21,11 @@ TIMED_RUNS = 3
 def choose_grid(survey: Survey, blocks: list[FoundBlock], batch: tuple[int, int]) -> GridShape:
     """All ranks measure at once, and take the first one's choice."""
     world = Axis.of_all_ranks()
-    if world.size == 1 or not survey.linears:
+    weights = [layer.weight for layer in survey.linears]
+    weights += [stack.weights[DOWN] for stack in survey.stacks]
+    if world.size == 1 or not weights:
         return (1, 1, 1, world.size)
-    weight = survey.linears[0].weight
+    weight = weights[0]
     like = sendable(weight.new_empty(0))
     has_device = like.device.type != "cpu"
     neighbours = _ranks_per_host(world)
@@ -50,13 +53,17 @@ def _shapes(survey: Survey, blocks: list[FoundBlock]) -> list[_engine.LinearShap
         outputs = [widths_of(layer)[1] for layer in layers]
         matrices = [each for layer in layers for each in layer.parameters() if each.dim() > 1]
         trained = any(each.requires_grad for each in matrices)
-        return _engine.LinearShapes(role, widths_of(layers[0])[0], outputs, heads, trained)
+        return _engine.LinearShapes(role, widths_of(layers[0])[0], outputs, heads, trained, 1, 1)
 
-    listed = {
-        layer: [shapes(LinearRole.whole if name in survey.left_alone else LinearRole.alone, layer)]
-        for name, layer in survey.model.named_modules()
-        if is_linear(layer) and min(widths_of(layer)) > 0
-    }
+    split = {*survey.linears, *(stack.module for stack in survey.stacks)}
+    listed = {}
+    for layer in survey.model.modules():
+        if is_linear(layer) and min(widths_of(layer)) > 0:
+            listed[layer] = [
+                shapes(LinearRole.alone if layer in split else LinearRole.whole, layer)
+            ]
+        elif is_stack(layer) and (layer in split or Stack(layer).obstacle() is None):
+            listed[layer] = _shapes_of_experts(Stack(layer), is_split=layer in split)
     for block in blocks:
         listed |= {layer: [] for layer in block.opening}
         listed[block.closing] = [
@@ -64,6 +71,20 @@ def _shapes(survey: Survey, blocks: list[FoundBlock]) -> list[_engine.LinearShap
             shapes(LinearRole.closing, block.closing, heads=block.heads),
         ]
     return [each for group in listed.values() for each in group]
+
+
+def _shapes_of_experts(stack: Stack, *, is_split: bool) -> list[_engine.LinearShapes]:
+    count, hidden, width = stack.sizes
+    up, down = stack.weights.values()
+    roles = (LinearRole.opening, LinearRole.closing) if is_split else (LinearRole.whole,) * 2
+    opened = width * (1 + stack.module.has_gate)
+    return [
+        _engine.LinearShapes(role, inputs, [outputs], 0, weight.requires_grad, count, stack.chosen)
+        for role, inputs, outputs, weight in [
+            (roles[0], hidden, opened, up),
+            (roles[1], width, hidden, down),
+        ]
+    ]
 
 
 def _ranks_per_host(world: Axis) -> int:

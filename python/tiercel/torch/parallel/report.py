@@ -25,7 +25,9 @@ def warning_for(model: nn.Module, left_alone: dict[str, str]) -> str | None:
     for reason, (first, *others) in by_reason.items():
         modules = map(model.get_submodule, (first, *others))
         held = {each for module in modules for each in module.parameters(recurse=False)}
-        fraction = sum(each.numel() for each in held) / _size(model)
+        fraction = sum(each.numel() for each in held if not isinstance(each, SplitTensor)) / _size(
+            model
+        )
         more = f" and {len(others)} like it" if others else ""
         lines.append(f"  {first or 'the model'}{more} ({fraction:.1%}): {reason}.")
     return "\n".join(lines)

@@ -24,7 +24,7 @@ class Shard:
         self._last_whole: weakref.ref[torch.Tensor] | None = None
 
     def start_block(self, dtype: torch.dtype) -> Arrival:
-        return self.slices.start_join(self.parameter.part.to(dtype), 0)
+        return self.slices.start_join(self.parameter.part.to(dtype), self.placement.row_dim)
 
     def whole_for(self, saved: Iterable[object]) -> torch.Tensor:
         """On the CPU. It is the one among `saved` if a tied layer has put it there."""

@@ -61,14 +61,15 @@ class Split:
 
         return arrival
 
-    def start_sum_of_own_rows(self, whole: torch.Tensor) -> Arrival:
+    def start_sum_of_own(self, whole: torch.Tensor, dim: int) -> Arrival:
         sizes = self.sizes
         if min(sizes) == max(sizes):
-            stacked = whole.contiguous().unflatten(0, (len(sizes), sizes[0]))
+            stacked = whole.unflatten(dim, (len(sizes), sizes[0])).movedim(dim, 0).contiguous()
         else:
-            stacked = torch.stack([_padded(part, 0, max(sizes)) for part in whole.split(sizes)])
+            parts = whole.split(sizes, dim)
+            stacked = torch.stack([_padded(part, dim, max(sizes)) for part in parts])
         scattering = self.axis.start_scatter(stacked)
-        return lambda: scattering()[: self.own_size]
+        return lambda: scattering().narrow(dim, 0, self.own_size).contiguous()
 
     def cut(self, whole: torch.Tensor, dim: int) -> torch.Tensor:
         """`own`, for a tensor that is the same on all the ranks and needs its whole gradient."""
@@ -82,6 +83,11 @@ class Split:
 def summed(tensor: torch.Tensor, axis: Axis) -> torch.Tensor:
     """For ranks that all do the same with the sum."""
     return tensor if axis.size == 1 else _Sum.apply(tensor, axis)
+
+
+def lent(tensor: torch.Tensor, axis: Axis) -> torch.Tensor:
+    """For ranks that each do a part of the work on it, so their gradients have to be summed."""
+    return tensor if axis.size == 1 else _Lend.apply(tensor, axis)
 
 
 def copy_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -133,3 +139,15 @@ class _Sum(torch.autograd.Function):
     @staticmethod
     def backward(_ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
         return gradient, None
+
+
+class _Lend(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, axis: Axis) -> torch.Tensor:
+        ctx.axis = axis
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return ctx.axis.start_sum(copy_of(gradient))(), None

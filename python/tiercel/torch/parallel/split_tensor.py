@@ -138,7 +138,7 @@ class SplitTensor(operations.Parted):
 
 def saved_part(part: torch.Tensor, splits: list[Any], weight: str) -> SplitTensor:
     """Files name this function, so it must keep its name, its module and its arguments."""
-    return SplitTensor(part, Placement.from_record(splits, weight))
+    return SplitTensor(part, Placement.from_record(splits, weight, tuple(part.shape[:-2])))
 
 
 torch.serialization.add_safe_globals([saved_part])

@@ -8,10 +8,12 @@ from torch import nn
 
 from tiercel.errors import UserError
 from tiercel.torch.parallel.bytecode import weights_read_by
+from tiercel.torch.parallel.stacks import Stack, is_stack
 
 EXCLUDED = "it is excluded"
 UNTIED = "it is an embedding that no linear layer is tied to"
 SELECTED = "it is an expert, and ranks that share weights on Z would select different ones"
+LARGE_VECTOR = 2**20
 
 
 def kind_of(module: nn.Module) -> type[nn.Module] | None:
@@ -44,9 +46,10 @@ def is_observed(module: nn.Module) -> bool:
     return any(getattr(module, name) for name in hooks) or "forward" in vars(module)
 
 
-def matrices_of(module: nn.Module) -> list[nn.Parameter]:
-    """Its own parameters, but for vectors such as biases and the weights of norms."""
-    return [each for each in module.parameters(recurse=False) if each.dim() > 1]
+def large_parameters_of(module: nn.Module) -> set[str]:
+    """Its own, but for the usual vectors, such as biases and the weights of norms."""
+    own = module.named_parameters(recurse=False)
+    return {name for name, each in own if each.dim() > 1 or each.numel() >= LARGE_VECTOR}
 
 
 def _experts_of(module: nn.Module) -> list[nn.Module]:
@@ -106,12 +109,8 @@ class Survey:
             if layer not in self._reasons and (reason := self._tie_reason(layer))
         }
         self.linears = [layer for layer in linears if layer not in self._reasons]
-        split = {module for layer in self.linears for module in self.tied_to(layer)}
-        self.left_alone = {
-            name: self._reasons.get(module) or self._tie_reason(module) or UNTIED
-            for module, name in self._names.items()
-            if module not in split and (is_linear(module) or matrices_of(module))
-        }
+        self.stacks = [Stack(m) for m in self._names if is_stack(m) and m not in self._reasons]
+        self.left_alone = self._left_alone()
 
     def name_of(self, module: nn.Module) -> str:
         return self._names[module]
@@ -137,6 +136,18 @@ class Survey:
             fresh = {parent for module in fresh for parent in self._parents[module]} - found
         return found
 
+    def _left_alone(self) -> dict[str, str]:
+        split = {module: {"weight"} for layer in self.linears for module in self.tied_to(layer)}
+        split |= {stack.module: stack.names for stack in self.stacks}
+        reasons = {}
+        for module, name in self._names.items():
+            large = large_parameters_of(module)
+            if module not in split and (large or is_linear(module)):
+                reasons[name] = self._reasons.get(module) or self._tie_reason(module) or UNTIED
+            elif others := large - split.get(module, set()):
+                reasons[name] = f"it is split, but not its {', '.join(sorted(others))}"
+        return reasons
+
     def _note_direct_reads(self, module: nn.Module, name: str) -> None:
         reader: type = type(module)
         for path in weights_read_by(reader):
@@ -144,8 +155,10 @@ class Survey:
                 self._reasons.setdefault(read, f"{reader.__name__} reads its weight directly")
 
     def _own_reason(self, module: nn.Module) -> str | None:
+        if is_stack(module):
+            return self._stack_reason(Stack(module))
         if (kind := kind_of(module)) is None:
-            return f"only linear layers are split, and not a {type(module).__name__}"
+            return f"only linear layers and experts are split, and not a {type(module).__name__}"
         if type(module).forward is not kind.forward or "forward" in vars(module):
             return f"this {type(module).__name__} has a forward method of its own"
         weight = module._parameters.get("weight")
@@ -155,6 +168,17 @@ class Survey:
             return "its weight shares memory with another parameter"
         if kind is nn.Embedding and (module.max_norm is not None or module.scale_grad_by_freq):
             return "it rescales its rows"
+        return None
+
+    def _stack_reason(self, stack: Stack) -> str | None:
+        module = stack.module
+        if any(getattr(each, "base_layer", None) is module for each in self._parents[module]):
+            return "peft adds an adapter to its whole weights in each pass"
+        if obstacle := stack.obstacle():
+            return obstacle
+        for weight in stack.weights.values():
+            if len(self._holders[weight]) > 1 or len(self._at_address[weight.data_ptr()]) > 1:
+                return "its weights are shared with another module"
         return None
 
     def _tie_reason(self, layer: nn.Module) -> str | None:

@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "tiercel/machine/probes.h"
-#include "tiercel/model/parts/matmul.h"
 #include "tiercel/plan/search/step_sketch.h"
 
 namespace tiercel {
@@ -41,14 +40,28 @@ class ModuleStepWriter {
     return layers.role == LinearRole::closing ? Axis::y : Axis::x;
   }
 
-  Value activations(Axis axis, int64_t width) {
-    return program_.temporary(job_.precision, tokens_, grid_.share(axis, width).size());
+  /// Inside a block of experts, which is the side on X, a token has a row for each of its choices.
+  Value activations(const LinearShapes& layers, Axis axis, int64_t width) {
+    const int64_t rows = axis == Axis::x ? tokens_ * layers.chosen : tokens_;
+    return program_.temporary(job_.precision, rows, grid_.share(axis, width).size());
   }
   Value joined(Axis axis, Value part) {
     return grid_.size(axis) == 1 ? part : program_.all_gather("join", axis, part);
   }
-  Value shard(int64_t rows, int64_t cols) {
-    return program_.temporary(job_.precision, grid_.share(Axis::z, rows).size(), cols);
+  Value shard(const LinearShapes& layers, Value x, Value y) {
+    const int64_t rows = layers.experts * grid_.share(Axis::z, y.cols).size();
+    return program_.temporary(job_.precision, rows, x.cols);
+  }
+  Value gathered(const LinearShapes& layers, Value x, Value y) {
+    return joined(Axis::z, shard(layers, x, y)).reshaped(layers.experts * y.cols, x.cols);
+  }
+  /// The work of any of a layer's three products.
+  static Work product(const char* name, Value x, Value y) {
+    return {name, 2.0 * static_cast<double>(std::max(x.rows, y.rows) * x.cols * y.cols)};
+  }
+  void multiply(Work work, Value a, Value b, Value result) {
+    program_.compute(
+        work, [](Backend& /*backend*/, auto... /*tensors*/) {}, in(a), in(b), out(result));
   }
   /// Work that waits for `value` and passes over it once, as a norm or an activation does.
   void use(Value value, Work work = {"between layers"}) {
@@ -65,7 +78,7 @@ class ModuleStepWriter {
   /// Every rank of X and Y does all of this work.
   void multiply_whole(const LinearShapes& layers, int products) {
     for (const int64_t outputs : layers.outputs) {
-      const Value y = program_.temporary(job_.precision, tokens_, outputs);
+      const Value y = program_.temporary(job_.precision, tokens_ * layers.chosen, outputs);
       use(y, {"linear",
               2.0 * products * static_cast<double>(y.size()) * static_cast<double>(layers.inputs)});
     }
@@ -73,13 +86,12 @@ class ModuleStepWriter {
 
   void forward(const LinearShapes& layers) {
     if (layers.role == LinearRole::whole) return multiply_whole(layers, 1);
-    const Value x = activations(input_axis(layers), layers.inputs);
+    const Value x = activations(layers, input_axis(layers), layers.inputs);
     attend(layers, x, 2);
     std::vector<Value> results;
     for (const int64_t outputs : layers.outputs) {
-      const Value y = results.emplace_back(activations(output_axis(layers), outputs));
-      const Value weights = joined(Axis::z, shard(y.cols, x.cols)).reshaped(y.cols, x.cols);
-      multiply(program_, "linear", {.a = x, .b = weights, .c = y, .transpose_b = true});
+      const Value y = results.emplace_back(activations(layers, output_axis(layers), outputs));
+      multiply(product("linear", x, y), x, gathered(layers, x, y), y);
       program_.all_reduce("sum outputs", input_axis(layers), y);
     }
     for (const Value& y : results) {
@@ -89,27 +101,26 @@ class ModuleStepWriter {
 
   void backward(const LinearShapes& layers) {
     if (layers.role == LinearRole::whole) return multiply_whole(layers, layers.trained ? 2 : 1);
-    const Value x = activations(input_axis(layers), layers.inputs);
-    const Value dx = activations(input_axis(layers), layers.inputs);
+    const Value x = activations(layers, input_axis(layers), layers.inputs);
+    const Value dx = activations(layers, input_axis(layers), layers.inputs);
     std::vector<Value> gradients;
     for (const int64_t outputs : layers.outputs) {
-      const Value dy = gradients.emplace_back(activations(output_axis(layers), outputs));
-      const Value weights = joined(Axis::z, shard(dy.cols, x.cols)).reshaped(dy.cols, x.cols);
-      multiply(program_, "input gradient", {.a = dy, .b = weights, .c = dx});
+      const Value dy = gradients.emplace_back(activations(layers, output_axis(layers), outputs));
+      multiply(product("input gradient", x, dy), dy, gathered(layers, x, dy), dx);
     }
     program_.all_reduce("sum input gradients", output_axis(layers), dx);
     if (layers.trained) {
-      for (const Value& dy : gradients) weight_gradient(x, dy);
+      for (const Value& dy : gradients) weight_gradient(layers, x, dy);
     }
     use(layers.role == LinearRole::closing ? dx : joined(input_axis(layers), dx));
     attend(layers, dx, 4);
   }
 
-  void weight_gradient(Value x, Value dy) {
-    const Value own = gradients_.emplace_back(shard(dy.cols, x.cols));
+  void weight_gradient(const LinearShapes& layers, Value x, Value dy) {
+    const Value own = gradients_.emplace_back(shard(layers, x, dy));
     const int parts = grid_.size(Axis::z);
     const Value all = parts == 1 ? own : program_.temporary(own.dtype, parts * own.rows, own.cols);
-    multiply(program_, "weight gradient", {.a = dy, .b = x, .c = all, .transpose_a = true});
+    multiply(product("weight gradient", x, dy), dy, x, all);
     if (parts > 1) program_.reduce_scatter("sum weight gradients", Axis::z, all, own);
   }
 
@@ -167,7 +178,7 @@ GridShape choose_module_grid(const ModuleJob& job, int ranks, const Machine& mac
     if (layers.heads > 0) limits.most_on_x = std::min(limits.most_on_x, layers.heads);
     for (const int64_t outputs : layers.outputs) {
       (layers.role == LinearRole::whole ? whole_bytes : split_bytes) +=
-          layers.inputs * outputs * state_bytes(job, layers.trained);
+          layers.experts * layers.inputs * outputs * state_bytes(job, layers.trained);
     }
   }
   std::vector<GridShape> possible = possible_grids(ranks, limits);

@@ -5,7 +5,7 @@
 
 #include "tiercel/plan/search/layout_search.h"
 
-// The choice of a grid for a PyTorch module, of which only the linear layers are known.
+// The choice of a grid for a PyTorch module, of which only linear layers and experts are known.
 
 namespace tiercel {
 
@@ -20,6 +20,8 @@ struct LinearShapes {
   std::vector<int64_t> outputs;
   int64_t heads = 0;  ///< Of the attention whose output they read, if any.
   bool trained = true;
+  int64_t experts = 1;  ///< Each has a matrix of this shape.
+  int64_t chosen = 1;   ///< Of those, by each token.
 };
 
 struct ModuleJob {
