@@ -127,6 +127,23 @@ TEST_F(Inference, SequencesThatStartAnewDoNotDependOnTheirCompany) {
   EXPECT_EQ(generate(options_, site(), {.max_tokens = 12}, prompts_), together);
 }
 
+TEST_F(Inference, SequencesThatEndLeaveTheExpertsOfOthersAlone) {
+  std::ofstream(folder_.path() / "config.json")
+      << R"({"model_type": "qwen3_moe", "hidden_size": 48, "moe_intermediate_size": 29,
+             "num_experts": 11, "num_experts_per_tok": 2, "norm_topk_prob": true, "head_dim": 8,
+             "num_hidden_layers": 2, "num_attention_heads": 6, "num_key_value_heads": 3,
+             "vocab_size": 203, "initializer_range": 0.2})";
+  prompts_.resize(3);
+  options_.batch_size = 1;
+  std::vector<TokenIds> alone = generate(options_, site(), {.max_tokens = 6}, prompts_);
+  alone[0].resize(1);
+  const GenerationOptions first_ends{
+      .max_tokens = 6, .on_token = [](int64_t prompt, int32_t /*token*/) { return prompt > 0; }};
+  options_.batch_size = 3;
+  setenv("TIERCEL_ARENA", "smallest", 1);
+  EXPECT_EQ(generate(options_, site(), first_ends, prompts_), alone);
+}
+
 TEST_F(Inference, TheCallerCanEndASequence) {
   std::vector<TokenIds> streamed(prompts_.size());
   const auto on_token = [&](int64_t prompt, int32_t token) {
