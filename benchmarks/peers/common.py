@@ -40,7 +40,11 @@ def join_ranks(request: Request) -> None:
 def random_model(request: Request, attention: str = "sdpa") -> Any:
     torch.manual_seed(0)
     config = transformers.AutoConfig.from_pretrained(request.model, use_cache=False)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+    model = transformers.AutoModelForCausalLM.from_config(
+        config,
+        attn_implementation=attention,
+        experts_implementation=getattr(request, "experts", None),
+    )
     return model.train()
 
 

@@ -48,10 +48,15 @@ def _fields(matrix: Any) -> list[int]:
     return [matrix.data_ptr(), matrix.dtype == torch.bfloat16, *matrix.shape, matrix.stride(0)]
 
 
+def as_matrices(*matrices: Any) -> Any:
+    fields = [field for matrix in matrices for field in _fields(matrix)]
+    return (ctypes.c_int64 * len(fields))(*fields)
+
+
 class Replay:
     def __init__(self, library: str, dtype: Any, threads: int, pool_bytes: int) -> None:
-        self.multiply = ctypes.CDLL(library).replay_matmul
-        self._dtype, self._threads = dtype, threads
+        self.library = ctypes.CDLL(library)
+        self._dtype, self.threads = dtype, threads
         self.inputs = Pool(dtype, pool_bytes)
         self.outputs = {kind: Pool(kind, pool_bytes // 2) for kind in {dtype, torch.float32}}
 
@@ -71,9 +76,9 @@ class Replay:
         )
         bias = torch.ones(1, product.cols) if product.has_bias else None
         matrices = a, b, c, bias, c if product.adds else None
-        fields = (ctypes.c_int64 * 25)(*(field for one in matrices for field in _fields(one)))
+        fields = as_matrices(*matrices)
         a.neg_()
-        return lambda: (self.multiply(fields, *transposed, self._threads), matrices)
+        return lambda: (self.library.replay_matmul(fields, *transposed, self.threads), matrices)
 
 
 def compare(request: Request) -> object:

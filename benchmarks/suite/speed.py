@@ -1,9 +1,12 @@
 """Training in memory, beside PyTorch and the matmul ceiling."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from statistics import median
+from typing import Any
 from unittest.mock import patch
 
 from benchmarks import measurement, process
@@ -11,7 +14,7 @@ from benchmarks.bench import MIB, Bench
 from benchmarks.engine import describe_cpu, run_in_memory, run_tiercel
 from benchmarks.measurement import Turn
 from benchmarks.mixed_shapes import GEMMA4_E2B, QWEN3_5_0_8B
-from benchmarks.peers.launch import run_peer, survey
+from benchmarks.peers.launch import Survey, run_peer, survey
 from benchmarks.report import Table, at_least, at_most, gibibytes
 from benchmarks.shapes import GPT2_124M, LLAMA_135M, Shape, Work
 
@@ -29,6 +32,13 @@ HELD_TO_AVX2 = {
 class Goal:
     ceiling_share: float
     speedup: float
+
+
+@dataclass(frozen=True)
+class PeerChoice:
+    name: str
+    request: dict[str, Any]
+    reason: str
 
 
 def gpt2(bench: Bench) -> list[Table]:
@@ -63,7 +73,7 @@ def _compare_on_avx2(bench: Bench, shape: Shape) -> list[Table]:
 
 def _compare_small(bench: Bench, shape: Shape, title: str, speedup: float) -> list[Table]:
     work = bench.sized(Work(shape, rows=4, row_length=512, steps=3))
-    return _compare(bench, work, title, Goal(0.8, speedup))
+    return compare(bench, work, title, Goal(0.8, speedup), _faster_precision)
 
 
 def _compare_released(bench: Bench, name: str, shape: Shape, layers: int) -> list[Table]:
@@ -71,18 +81,29 @@ def _compare_released(bench: Bench, name: str, shape: Shape, layers: int) -> lis
     work = bench.sized(Work(shape.with_layers(layers), rows=1, row_length=512, steps=2))
     goal = Goal(0.7, 2) if describe_cpu()["native_bf16"] else Goal(0.75, 1.15)
     title = f"{name} with {work.shape.layers} of its {shape.layers} layers"
-    return _compare(bench, work, title, goal, lean=True)
+    return compare(bench, work, title, goal, partial(_faster_precision, lean=True))
 
 
-def _compare(bench: Bench, work: Work, title: str, goal: Goal, lean: bool = False) -> list[Table]:
+def _faster_precision(_bench: Bench, _work: Work, found: Survey, lean: bool = False) -> PeerChoice:
+    request = {"precision": found.precision, "lean": lean}
+    return PeerChoice(f"PyTorch {found.precision}", request, found.explain_precision())
+
+
+def compare(
+    bench: Bench,
+    work: Work,
+    title: str,
+    goal: Goal,
+    choose_peer: Callable[[Bench, Work, Survey], PeerChoice],
+) -> list[Table]:
     threads = len(process.usable_cores())
-    surveys, ours, theirs = [], [], []
-    for _ in bench.rounds(2):
-        surveys.append(survey(bench, threads))
+    surveys, ours, theirs = [survey(bench, threads)], [], []
+    peer = choose_peer(bench, work, surveys[0])
+    for turn in bench.rounds(2):
+        if turn > 0:
+            surveys.append(survey(bench, threads))
         ours.append(run_in_memory(bench, work))
-        precision = surveys[0].precision
-        name = f"PyTorch {precision}"
-        theirs.append(run_peer(bench, work, name, "pytorch", precision=precision, lean=lean))
+        theirs.append(run_peer(bench, work, peer.name, "pytorch", **peer.request))
 
     ceiling, source = max(
         (rate, name) for found in surveys for name, rate in found.matmul_flops[threads].items()
@@ -98,9 +119,7 @@ def _compare(bench: Bench, work: Work, title: str, goal: Goal, lean: bool = Fals
         },
         speed_row(theirs) | {"Share of the ceiling": f"{work.flops / peer_seconds / ceiling:.0%}"},
     ]
-    note = (
-        f"The ceiling is {ceiling / 1e9:.0f} Gflop/s ({source}). {surveys[0].explain_precision()}"
-    )
+    note = f"The ceiling is {ceiling / 1e9:.0f} Gflop/s ({source}). {peer.reason}"
     return [Table(f"{title}: {work}", rows, note), breakdown(ours)]
 
 
