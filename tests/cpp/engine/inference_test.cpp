@@ -144,6 +144,26 @@ TEST_F(Inference, SequencesThatEndLeaveTheExpertsOfOthersAlone) {
   EXPECT_EQ(generate(options_, site(), first_ends, prompts_), alone);
 }
 
+TEST_F(Inference, LatentsAndSinksAreCachedAlikeInCompanyAndOnADevice) {
+  const auto device = make_simulated_device();
+  prompts_.resize(3);
+  for (
+      const char* own_settings :
+      {R"("model_type": "deepseek_v3", "q_lora_rank": 7, "kv_lora_rank": 9, "v_head_dim": 5,
+           "qk_nope_head_dim": 3, "qk_rope_head_dim": 4})",
+       R"("model_type": "gpt_oss", "head_dim": 8, "sliding_window": 4, "num_local_experts": 4})"}) {
+    std::ofstream(folder_.path() / "config.json")
+        << R"({"hidden_size": 24, "intermediate_size": 10, "vocab_size": 203,
+               "num_hidden_layers": 2, "num_attention_heads": 3, "num_key_value_heads": 3,
+               "initializer_range": 0.4, )"
+        << own_settings;
+    options_.batch_size = 3;
+    const auto together = generate(options_, site(device.get()), {.max_tokens = 6}, prompts_);
+    options_.batch_size = 1;
+    EXPECT_EQ(generate(options_, site(), {.max_tokens = 6}, prompts_), together) << own_settings;
+  }
+}
+
 TEST_F(Inference, TheCallerCanEndASequence) {
   std::vector<TokenIds> streamed(prompts_.size());
   const auto on_token = [&](int64_t prompt, int32_t token) {

@@ -94,7 +94,7 @@ Settings linked_layers(DType precision) {
   return settings;
 }
 
-/// Latent attention whose keys are wider than its values, and narrower, and attention with sinks.
+/// Latent attention whose keys are wider than its values, narrower and as wide, and sinks.
 Settings latent_layers(DType precision) {
   Settings settings = unlike_layers(precision);
   const LlamaParts parts = tiny_parts();
@@ -114,6 +114,8 @@ Settings latent_layers(DType precision) {
   wide_values.query_rank = 0;
   wide_values.value_dim = 10;
   wide_values.adjacent_pairs = false;
+  LatentAttentionConfig unpadded = wide_keys;
+  unpadded.value_dim = unpadded.key_dim();
   AttentionConfig with_sinks = parts.attention;
   with_sinks.head_dim = 8;
   with_sinks.rotary.frequencies.resize(4);
@@ -122,7 +124,8 @@ Settings latent_layers(DType precision) {
 
   const BlockConfig& block = parts.attention_block;
   settings.model.layers = {{{block.around(with_sinks), block.around(wide_keys)}},
-                           {{block.around(wide_values)}}};
+                           {{block.around(wide_values)}},
+                           {{block.around(unpadded)}}};
   return settings;
 }
 
