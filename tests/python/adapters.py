@@ -7,7 +7,7 @@ import peft
 import torch
 from safetensors.torch import load_file
 
-from reference import Run, load_model, read_metrics
+from reference import LOADING, Run, load_model, read_metrics
 
 WEIGHTS = "adapter_model.safetensors"
 
@@ -40,9 +40,7 @@ def make_adapter(folder, base, tokens=None, **settings):
 
 def load_adapter(folder):
     """With the base model that it names. Insists that peft wants just the saved tensors."""
-    model = peft.AutoPeftModelForCausalLM.from_pretrained(
-        folder, is_trainable=True, dtype=torch.float32
-    )
+    model = peft.AutoPeftModelForCausalLM.from_pretrained(folder, is_trainable=True, **LOADING)
     assert peft.get_peft_model_state_dict(model).keys() == load_file(folder / WEIGHTS).keys()
     return model.eval()
 

@@ -31,6 +31,8 @@ OPTIONS = {
     "clip": 0.5,
     "eps": 1e-6,
 }
+# PyTorch's grouped products take no awkward sizes.
+LOADING = {"dtype": torch.float32, "experts_implementation": "eager"}
 
 VOCABULARY = 211
 PADDING_TOKEN = 2
@@ -155,7 +157,7 @@ def write_records(path, records):
 def load_model(folder):
     """Loads in fp32 without dropout, and insists that no tensor is missing or left over."""
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True
+        folder, output_loading_info=True, **LOADING
     )
     assert not any(report.values()), report
     if getattr(model.config, "attn_logit_softcapping", None):
@@ -218,11 +220,13 @@ def train_reference(model, batches, options, loss_of=mean_loss):
     """Trains a model or a folder with `tiercel.train`'s options. A batch is a step's documents."""
     if not isinstance(model, torch.nn.Module):
         model = load_model(model)
-    parameters = [weight for weight in model.parameters() if weight.requires_grad]
+    named = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    parameters = list(named.values())
+    decays = {name: named[name].dim() > 1 and not name.endswith("bias") for name in named}
     optimizer = torch.optim.AdamW(
         [
-            {"params": [p for p in parameters if p.dim() > 1]},
-            {"params": [p for p in parameters if p.dim() == 1], "weight_decay": 0},
+            {"params": [named[name] for name in named if decays[name]]},
+            {"params": [named[name] for name in named if not decays[name]], "weight_decay": 0},
         ],
         lr=options["lr"],
         betas=options.get("betas", (0.9, 0.999)),
@@ -261,7 +265,7 @@ class Case:
         model = make_model(folder / "model", settings)
         return cls(model, write_records(folder / "data.jsonl", records), records)
 
-    def reference(self, model=None, **changes):
+    def reference(self, model=None, loss_of=mean_loss, **changes):
         """PyTorch's run with OPTIONS and these changes to them."""
         options = OPTIONS | changes
         size, records = options["batch_size"], self.records
@@ -269,7 +273,7 @@ class Case:
             [records[(step * size + row) % len(records)] for row in range(size)]
             for step in range(options["steps"])
         ]
-        return train_reference(model or self.model, batches, options)
+        return train_reference(model or self.model, batches, options, loss_of)
 
 
 def relative_error(actual, expected):

@@ -2,6 +2,7 @@
 
 import json
 from functools import cache
+from itertools import cycle
 
 import peft
 import pytest
@@ -12,7 +13,16 @@ from safetensors.torch import load_file
 import jobs
 import tiercel
 from adapters import WEIGHTS, load_adapter, make_adapter, read_run, train_in_peft
-from families import CALM, SETTINGS, FamilyCase, make_model
+from families import (
+    CALM,
+    DENSE,
+    MIXTURES,
+    SETTINGS,
+    FamilyCase,
+    make_model,
+    padded_loss,
+    routers_of,
+)
 from reference import (
     Run,
     assert_agree,
@@ -26,9 +36,19 @@ from reference import (
 )
 from wordy import greedy, words
 
-pytestmark = pytest.mark.parametrize("family", SETTINGS)
+# These two have most of what sets a mixture apart, and stand for the others where all go one way.
+THOROUGH = [*DENSE, "gpt_oss", "deepseek_v3"]
+for_each_family = pytest.mark.parametrize("family", SETTINGS)
+for_most_families = pytest.mark.parametrize("family", THOROUGH)
 
 ON_RANKS = CALM | {"threads": 1, "micro_batch": 1}
+BALANCED = {"router_loss": 0.3}
+# A rank has one row, two groups of a row, or a group of two.
+BALANCED_GRIDS = [{"grid": (1, 1, 2, 2)}, {"grid": (2, 1, 2, 1), "group": 1}]
+BALANCED_GRIDS += [{"grid": (1, 2, 1, 2), "group": 2}]
+# Two samples of these differ by more than those of the other matrices may.
+TOO_FEW_VALUES = ("sinks", "router.bias", "router.weight", "router.proj.weight")
+TOO_FEW_VALUES += ("mlp.gate.weight", "shared_expert_gate.weight")
 
 
 @pytest.fixture(scope="module")
@@ -48,26 +68,42 @@ def reference_of(case_of):
     return cache(lambda family: case_of(family).reference())
 
 
+def mixture_targets(folder, with_routers):
+    """What "all-linear" means in Tiercel. In peft it would double the rank of gate_up_proj."""
+    model = load_model(folder)
+    routers = routers_of(model)
+    linear = {name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
+    parameters = ["experts.gate_up_proj", "experts.down_proj"]
+    parameters += [f"{name}.weight" for name in routers if with_routers]
+    return {"target_modules": linear - {*routers, "lm_head"}, "target_parameters": parameters}
+
+
 @pytest.fixture(scope="module")
 def adapter_of(case_of):
-    return cache(
-        lambda name: make_adapter(case_of(name).model.parent / "lora", case_of(name).model)
-    )
+    def make(family):
+        model = case_of(family).model
+        targets = mixture_targets(model, family not in THOROUGH) if family in MIXTURES else {}
+        return make_adapter(model.parent / "lora", model, **targets)
+
+    return cache(make)
 
 
 @pytest.fixture(scope="module")
 def grid_runs(case_of, adapter_of, tmp_path_factory):
     """Each family and an adapter on a grid that divides nothing, and its last steps on others."""
     folder = tmp_path_factory.mktemp("grids")
-    calls = {4: {}, 3: {}}
+    calls, balanced_grids = {4: {}, 3: {}}, cycle(BALANCED_GRIDS)
     for family in SETTINGS:
         run = ON_RANKS | {"model": case_of(family).model, "data": case_of(family).data}
         later = run | {"resume_from": folder / family / "checkpoints/step-000006"}
         run["grid"] = (2, 2, 1, 1)
         calls[4][family] = run | {"save_every": 6, "keep_checkpoints": 2}
         calls[4][f"{family}-lora"] = run | {"model": adapter_of(family), "lora": 5, "steps": 2}
-        calls[3][f"{family}-x"] = later | {"grid": (3, 1, 1, 1)}
-        calls[3][f"{family}-z"] = later | {"grid": (1, 1, 3, 1)}
+        if family in THOROUGH:
+            calls[3][f"{family}-x"] = later | {"grid": (3, 1, 1, 1)}
+            calls[3][f"{family}-z"] = later | {"grid": (1, 1, 3, 1)}
+        if family in MIXTURES:
+            calls[4][f"{family}-balanced"] = run | BALANCED | next(balanced_grids)
     for ranks, named in calls.items():
         job = {name: call | {"out": folder / name} for name, call in named.items()}
         errors = jobs.train_in_one_job(jobs.launcher(ranks), job, tmp_path_factory.mktemp("job"))
@@ -80,6 +116,7 @@ def train(case, out, model=None, **changes):
     return out
 
 
+@for_each_family
 def test_packed_rows_train_as_their_records_do_one_at_a_time(
     tmp_path, family, case_of, reference_of, monkeypatch
 ):
@@ -95,31 +132,45 @@ def test_packed_rows_train_as_their_records_do_one_at_a_time(
     ).read_bytes()
 
 
+@for_most_families
 def test_groups_in_mixed_precision_follow_fp32(tmp_path, family, case_of, reference_of):
     out = train(case_of(family), tmp_path / "out", precision="bf16", micro_batch=1, group=2)
     assert_agree(Run.read(out), reference_of(family), loss=2e-3, grad_norm=2e-2, weights=2e-2)
 
 
+@for_each_family
 def test_every_gradient_of_long_rows_is_that_of_pytorch(tmp_path, family, case_of):
     """Adam would hide a gradient that lacks a factor. These rows span several chunks and tiles."""
     model, records = case_of(family).model, make_records([150, 70, 61, 19])
     data = write_records(tmp_path / "data.jsonl", records)
     # With this rate and eps, the first update is the gradient, magnified far beyond the weight.
     options = {"steps": 1, "lr": 1e12, "eps": 1e6, "clip": 0, "weight_decay": 0, "seq_len": 150}
-    tiercel.train(model, data, out=tmp_path / "out", **CALM | options | {"batch_size": 2})
+    balanced = BALANCED if family in MIXTURES else {}
+    options |= balanced | {"batch_size": 2}
+    tiercel.train(model, data, out=tmp_path / "out", **CALM | options)
     reference, moved = load_model(model), load_model(tmp_path / "out").state_dict()
-    mean_loss(reference, records).backward()
+    (padded_loss if balanced else mean_loss)(reference, records, **balanced).backward()
     for name, weight in reference.named_parameters():
         assert relative_error((weight - moved[name]) / 1e6, weight.grad) < 1e-4, name
 
 
+@for_each_family
 def test_a_grid_trains_and_others_resume(family, reference_of, grid_runs):
     reference = reference_of(family)
     assert_agree(Run.read(grid_runs / family), reference)
-    for axis in "xz":
+    for axis in "xz" if family in THOROUGH else "":
         assert_agree(Run.read(grid_runs / f"{family}-{axis}").last(2), reference.last(2))
 
 
+@pytest.mark.parametrize("family", MIXTURES)
+def test_the_routers_loss_is_that_of_the_whole_step(tmp_path, family, case_of, grid_runs):
+    reference = case_of(family).reference(**BALANCED)
+    alone = train(case_of(family), tmp_path / "out", micro_batch=1, group=2, **BALANCED)
+    assert_agree(Run.read(alone), reference)
+    assert_agree(Run.read(grid_runs / f"{family}-balanced"), reference)
+
+
+@for_each_family
 def test_an_adapter_trains_as_in_peft(tmp_path, family, case_of, adapter_of, grid_runs):
     case, start = case_of(family), adapter_of(family)
     reference = train_in_peft(case, start, steps=2)
@@ -127,6 +178,7 @@ def test_an_adapter_trains_as_in_peft(tmp_path, family, case_of, adapter_of, gri
     assert_agree(read_run(grid_runs / f"{family}-lora"), reference)
 
 
+@for_most_families
 def test_a_new_adapter_has_the_tensors_of_all_linear(tmp_path, family, case_of, adapter_of):
     out = train(case_of(family), tmp_path / "out", lora=5, steps=1)
     ours = peft.get_peft_model_state_dict(load_adapter(out))
@@ -136,12 +188,14 @@ def test_a_new_adapter_has_the_tensors_of_all_linear(tmp_path, family, case_of, 
     }
 
 
+@for_each_family
 def test_the_merged_model_is_that_of_peft(tmp_path, family, adapter_of):
     merged = load_model(tiercel.merge(adapter_of(family), out=tmp_path / "out"))
     expected = load_adapter(adapter_of(family)).merge_and_unload()
     torch.testing.assert_close(merged.state_dict(), expected.state_dict(), rtol=1e-5, atol=1e-6)
 
 
+@for_each_family
 def test_eval_gives_the_loss_of_transformers(family, case_of):
     case = case_of(family)
     with torch.no_grad():
@@ -150,6 +204,7 @@ def test_eval_gives_the_loss_of_transformers(family, case_of):
     assert found.loss == pytest.approx(expected, rel=1e-6)
 
 
+@for_each_family
 def test_greedy_tokens_are_those_of_transformers(family, writer_of, monkeypatch):
     model = writer_of(family)
     reference = load_model(model)
@@ -160,6 +215,7 @@ def test_greedy_tokens_are_those_of_transformers(family, writer_of, monkeypatch)
         assert (result.prompt_ids, result.token_ids) == (prompt, greedy(reference, prompt, 12))
 
 
+@for_each_family
 def test_from_scratch_initializes_as_transformers_does(tmp_path, family, case_of):
     model = write_config(tmp_path / "model", SETTINGS[family] | {"initializer_range": 0.05})
     out = train(case_of(family), tmp_path / "out", model, from_scratch=True, steps=1, lr=0)
@@ -172,6 +228,10 @@ def test_from_scratch_initializes_as_transformers_does(tmp_path, family, case_of
         if name.endswith("A_log"):
             rates = ours[name].exp()
             assert 0.01 <= rates.min() < 8 < rates.max() <= 16
+        elif name.endswith(TOO_FEW_VALUES):
+            for values in (ours[name], expected):
+                error = (values.square().mean().sqrt() / 0.05).log().abs()
+                assert error < 4 / (2 * values.numel()) ** 0.5, name  # Four standard errors.
         elif expected.dim() == 1:
             assert torch.equal(ours[name], expected), name
         else:
@@ -180,6 +240,7 @@ def test_from_scratch_initializes_as_transformers_does(tmp_path, family, case_of
             assert abs(ours[name].std() - expected.std()) <= 0.15 * expected.std(), name
 
 
+@for_most_families
 def test_an_audit_scores_and_continues_several_records_at_once(tmp_path, family, writer_of):
     model = writer_of(family)
     reference = load_model(model)
@@ -197,6 +258,7 @@ def test_an_audit_scores_and_continues_several_records_at_once(tmp_path, family,
         assert line["rouge_l"] == 7 / 8
 
 
+@for_each_family
 def test_a_plan_counts_what_transformers_saves(family, case_of):
     model = case_of(family).model
     saved = sum(tensor.numel() for tensor in read_tensors(model).values())

@@ -116,12 +116,29 @@ def test_smollm3_has_a_padding_token_unless_it_is_null(tmp_path):
 
 NEWER_TYPES = ["qwen3_5_text", "gemma4_text", "gemma4_unified_text", "gemma3_text", "gemma2"]
 NEWER_TYPES += ["lfm2", "olmo2", "olmo3", "gpt_neox"]
+_FEW = {"num_hidden_layers": 4, "moe_intermediate_size": 5}
+_LATENT = {"num_key_value_heads": 8, "kv_lora_rank": 9, "q_lora_rank": 7, "n_routed_experts": 16}
+_QWEN = {"num_experts": 11, "shared_expert_intermediate_size": 5, "linear_key_head_dim": 3}
+_QWEN |= {"linear_value_head_dim": 3, "head_dim": 16}
+# Only what keeps them small. config_test.cpp counts the parameters at their default sizes.
+SMALL_MIXTURES = {
+    "deepseek_v3": _FEW | _LATENT | {"n_routed_experts": 24},
+    "glm4_moe": _FEW | {"n_routed_experts": 9},
+    "glm4_moe_lite": _FEW | _LATENT | {"num_hidden_layers": 2},
+    "gpt_oss": {"num_hidden_layers": 2, "num_experts": 5},
+    "granitemoe": {"num_hidden_layers": 1},
+    "mixtral": {"num_hidden_layers": 1},
+    "qwen3_5_moe_text": _FEW | _QWEN,
+    "qwen3_moe": _FEW | {"num_hidden_layers": 1, "num_experts": 9},
+    "qwen3_next": _FEW | _QWEN,
+}
 
 
-@pytest.mark.parametrize("family", NEWER_TYPES)
+@pytest.mark.parametrize("family", [*NEWER_TYPES, *SMALL_MIXTURES])
 def test_absent_keys_mean_what_transformers_fills_in(tmp_path, capsys, family):
     """With enough layers for each family's pattern of kinds."""
     settings = SIZES | {"model_type": family, "hidden_size": 64, "num_hidden_layers": 7}
+    settings |= SMALL_MIXTURES.get(family, {})
     if family == "gemma4_text":
         settings["vocab_size_per_layer_input"] = SIZES["vocab_size"]
     model = families.make_model(tmp_path / "model", settings)

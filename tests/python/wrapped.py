@@ -3,7 +3,7 @@
 import torch
 import transformers
 
-from reference import VOCABULARY, write_config
+from reference import LOADING, VOCABULARY, write_config
 
 _TEXT = {
     "vocab_size": VOCABULARY,
@@ -34,6 +34,15 @@ _QWEN3_TOWER = _QWEN_TOWER | {"num_position_embeddings": 4, "deepstack_visual_in
 _SECTIONS = {"mrope_section": [2, 1, 1]}
 _INTERLEAVED = _SECTIONS | {"rope_type": "default", "mrope_interleaved": True}
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+_HYBRID = _TEXT | {
+    "head_dim": 32,
+    "rope_parameters": _INTERLEAVED,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 5,
+    "linear_value_head_dim": 7,
+}
 
 WRAPPED = {
     "gemma3": {
@@ -92,18 +101,12 @@ WRAPPED = {
         "rope_scaling": _SECTIONS | {"type": "mrope"},
         "vision_config": _QWEN_TOWER,
     },
-    "qwen3_5": {
-        "model_type": "qwen3_5",
-        "text_config": _TEXT
-        | {
-            "head_dim": 32,
-            "rope_parameters": _INTERLEAVED,
-            "layer_types": ["linear_attention", "full_attention"],
-            "linear_num_key_heads": 2,
-            "linear_num_value_heads": 4,
-            "linear_key_head_dim": 5,
-            "linear_value_head_dim": 7,
-        },
+    "qwen3_5": {"model_type": "qwen3_5", "text_config": _HYBRID, "vision_config": _QWEN3_TOWER},
+    "qwen3_5_moe": {
+        "model_type": "qwen3_5_moe",
+        "text_config": _HYBRID
+        | {"num_experts": 5, "num_experts_per_tok": 2}
+        | {"moe_intermediate_size": 7, "shared_expert_intermediate_size": 9},
         "vision_config": _QWEN3_TOWER,
     },
     "qwen3_vl": {
@@ -141,7 +144,7 @@ def make_wrapped(folder, settings, **save_options):
 def load_wrapped(folder):
     """Insists that no tensor is missing or left over."""
     model, report = transformers.AutoModelForImageTextToText.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True
+        folder, output_loading_info=True, **LOADING
     )
     assert not any(report.values()), report
     return model.eval()

@@ -13,7 +13,7 @@ AS_IT_IS = ("PreTrainedTokenizerFast", "TokenizersBackend")
 """Two names of the class that follows the file. transformers 4 knows the first too."""
 GEMMA, GPT2, GPT_NEOX = "GemmaTokenizer", "GPT2Tokenizer", "GPTNeoXTokenizer"
 QWEN2, QWEN3_5 = "Qwen2Tokenizer", "Qwen3_5Tokenizer"
-IMPOSED = {"qwen2": QWEN2, "qwen3_5": QWEN3_5}
+IMPOSED = {"qwen2": QWEN2, "qwen3_5": QWEN3_5, "qwen3_5_moe": QWEN3_5, "qwen3_5_moe_text": QWEN3_5}
 """Beside these types of model, AutoTokenizer ignores the class that the settings name."""
 OF_MODEL_TYPE = IMPOSED | {
     "gemma2": GEMMA,
@@ -24,6 +24,8 @@ OF_MODEL_TYPE = IMPOSED | {
     "qwen2_5_vl": QWEN2,
     "qwen3": QWEN2,
     "qwen3_5_text": QWEN3_5,
+    "qwen3_moe": QWEN2,
+    "qwen3_next": QWEN2,
     "qwen3_vl": QWEN2,
 }
 DEFAULT_TOKEN = "<|endoftext|>"

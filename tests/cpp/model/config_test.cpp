@@ -35,6 +35,24 @@ TEST(Config, AbsentKeysTakeTheDefaultsOfTransformers) {
       32);
 }
 
+// So are these, with the selection biases.
+TEST(Config, MixturesTakeTheDefaultsOfTransformers) {
+  const std::pair<std::string, int64_t> cases[] = {
+      {R"("deepseek_v3")", 671'026'419'200},
+      {R"("glm4_moe", "head_dim": 128)", 106'851'591'808},
+      {R"("glm4_moe_lite")", 29'943'393'920},
+      {R"("gpt_oss")", 116'829'156'672},
+      {R"("granitemoe")", 37'039'116'288},
+      {R"("mixtral")", 46'702'792'704},
+      {R"("qwen3_5_moe_text")", 34'660'610'688},
+      {R"("qwen3_moe")", 15'350'731'776},
+      {R"("qwen3_next")", 79'674'391'296},
+  };
+  for (const auto& [type, count] : cases) {
+    EXPECT_EQ(parameter_count(configured(R"("model_type": )" + type)), count) << type;
+  }
+}
+
 TEST(Config, PlacesSlidingWindows) {
   using Windows = std::vector<int64_t>;
   EXPECT_EQ(windows(R"("sliding_window": 8)"), (Windows{0, 0}));
@@ -192,6 +210,10 @@ TEST(Config, SaysNothingOfHarmlessKeys) {
       {"llama", R"("_name_or_path": "a", "eos_token_id": 2, "use_cache": true, "clip_qkv": null)"},
       {"qwen2", R"("sliding_window": 8, "use_sliding_window": false, "mlp_bias": false)"},
       {"qwen3_5_text", R"("mamba_ssm_dtype": "float32", "mtp_num_hidden_layers": 1)"},
+      {"qwen3_moe", R"("max_window_layers": 48, "shared_expert_intermediate_size": 0)"},
+      {"mixtral", R"("router_jitter_noise": 0.0, "router_aux_loss_coef": 0.02)"},
+      {"gpt_oss", R"("experts_per_token": 4, "initial_context_length": 4096)"},
+      {"deepseek_v3", R"("topk_method": "noaux_tc", "scoring_func": "sigmoid", "seq_aux": true)"},
       {"lfm2", R"("block_dim": 2560, "block_norm_eps": 1e-5, "theta": 1000000)"},
       {"phi3", R"("full_attn_mod": 1, "original_max_position_embeddings": 4096)"},
       {"gemma3", R"("initializer_range": 0.02, "mm_tokens_per_image": 4, "text_config": {})"},
