@@ -15,7 +15,15 @@ NormRoles ExpertsConfig::norm_roles() const {
 void ExpertsConfig::declare(TensorDeclarer& tensors) const {
   const int64_t hidden = tensors.hidden();
   if (router.norm) tensors.attribute(kRouterNorm, router.norm->module, hidden, {.size = 1});
-  tensors.projection(kRouter, router.projection, {count, hidden}, Adaptation::low_rank_if_named);
+  tensors.projection(kRouter, {router.projection.module}, {count, hidden},
+                     Adaptation::low_rank_if_named);
+  if (router.projection.bias) {
+    tensors.add({.id = {.role = kRouter, .bias = true},
+                 .shape = {count, 1},
+                 .is_vector = true,
+                 .initial = tensors.usual_values(),  // Unlike other biases, as in gpt-oss.
+                 .module = std::string(router.projection.module)});
+  }
   if (!router.selection_bias.empty()) {
     tensors.attribute(kSelectionBias, router.selection_bias, count, {});
   }
