@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <array>
 #include <numeric>
 
 #include "model/model_folder.h"
@@ -61,6 +62,39 @@ TEST(Layout, NamesAndShapesFollowHowPyTorchHoldsATensor) {
   EXPECT_EQ(layout.tensors()[1].name, "conv.weight");
   EXPECT_EQ(layout.tensors()[1].shape, (Sizes{7, 1, 4}));
   EXPECT_EQ(layout.tensors()[1].size(), 28);
+}
+
+/// Too large for one window: its lines lie far apart, close together, or are too long for it.
+TEST(Layout, ATransposedStackPassesThroughItsWindowInAnyOrder) {
+  for (const Transposition form :
+       {Transposition{2101, 75, 200'000}, {19, 5003, 200'000}, {3, 211, 400}}) {
+    const auto [lines, length, window_bytes] = form;
+    const TempFolder folder;
+    const auto file = std::make_shared<const File>(File::create(folder.path() / "values"));
+    std::vector<float> stored(lines * length + 2, -1);
+    file->write_at(0, std::as_bytes(std::span(stored)));
+    const FileMatrix matrix{file, sizeof(float), DType::f32, length, form};
+    std::vector<float> values(lines * length);
+    std::iota(values.begin(), values.end(), 0.0F);
+    BlockStream stream;
+    for (const Range rows : {Range{1, lines}, Range{0, 1}}) {
+      ASSERT_TRUE(
+          stream.write(matrix, std::array{StoredBlock{rows, {0, length}}},
+                       std::span(values).subspan(rows.begin * length, rows.size() * length)));
+    }
+    stream.flush();
+
+    file->read_at(0, std::as_writable_bytes(std::span(stored)));
+    int64_t misplaced = 0;
+    for (int64_t index = 0; index < lines * length; ++index) {
+      misplaced += stored[1 + index] == values[index % lines * length + index / lines] ? 0 : 1;
+    }
+    EXPECT_EQ(misplaced, 0) << lines;
+    EXPECT_EQ(stored.front() + stored.back(), -2);
+    std::vector<float> read(values.size());
+    ASSERT_TRUE(BlockStream().read(matrix, std::array{StoredBlock{{0, lines}, {0, length}}}, read));
+    EXPECT_TRUE(read == values) << lines;
+  }
 }
 
 std::string text_of(const Content& content) {

@@ -26,10 +26,14 @@ int64_t file_memory_bytes(const ModelConfig& config) {
     transposed |= tensor.transposed || tensor.is_vector;
   }
   if (largest == 0) return 0;
-  // Any model may come with an adapter. The others are the writer's and the base model's.
-  const int64_t windows = 1 + (transposed || config.lora ? 1 : 0) + (transposed ? 1 : 0);
-  const int64_t window = std::min(largest * size_of(DType::f32), kWindowBytes) + kWindowRowBytes;
-  return apart * kBytesPerListedTensor + windows * window;
+  const auto window = [&](int64_t most) {
+    return std::min(largest * size_of(DType::f32), most) + kWindowRowBytes;
+  };
+  const int64_t for_stacks = transposed ? window(kStackWindowBytes) : 0;
+  const int64_t for_factors = window(kFactorWindowBytes);
+  // The model is read, with the adapter that any may come with, and one of the two is written.
+  return apart * kBytesPerListedTensor + for_stacks + for_factors +
+         (config.lora ? for_factors : for_stacks);
 }
 
 }  // namespace tiercel

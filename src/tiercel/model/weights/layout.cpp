@@ -30,11 +30,16 @@ StoredTensor stored_stack(const TensorSpec& tensor, int64_t outputs) {
   if (tensor.id.factor == Factor::a) return {name, {experts * outputs, inputs}};
   if (tensor.id.factor == Factor::b) {
     // In peft, the expert is the fastest index of B.
-    return {name, {outputs, inputs * experts}, {experts, outputs * inputs}, inputs};
+    return {
+        name, {outputs, inputs * experts}, {experts, outputs * inputs, kFactorWindowBytes}, inputs};
   }
   // Transposing one line changes nothing, but spares interleaved values a system call each.
-  if (tensor.is_vector) return {name, {experts, outputs}, {1, experts * outputs}, 1};
-  if (tensor.transposed) return {name, {experts, inputs, outputs}, {outputs, inputs}, inputs};
+  if (tensor.is_vector) {
+    return {name, {experts, outputs}, {1, experts * outputs, kStackWindowBytes}, 1};
+  }
+  if (tensor.transposed) {
+    return {name, {experts, inputs, outputs}, {outputs, inputs, kStackWindowBytes}, inputs};
+  }
   return {name, {experts, outputs, inputs}};
 }
 

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "tiercel/core/units.h"
 #include "tiercel/model/tensors.h"
 
 namespace tiercel {
@@ -14,7 +15,12 @@ namespace tiercel {
 struct Transposition {
   int64_t lines = 0;  ///< 0 for none.
   int64_t length = 0;
+  int64_t window_bytes = 0;  ///< How much of that to hold in memory at once.
 };
+
+/// Holds a whole expert of gpt-oss in bf16, which is then read and written in long runs.
+inline constexpr int64_t kStackWindowBytes = 32 * kMiB;
+inline constexpr int64_t kFactorWindowBytes = 8 * kMiB;
 
 /// A tensor as a family's files hold it.
 struct StoredTensor {

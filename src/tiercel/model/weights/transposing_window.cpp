@@ -1,22 +1,44 @@
 #include "tiercel/model/weights/transposing_window.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 
 namespace tiercel {
 namespace {
 
+template <typename Bits, int64_t kRows>
+void transpose_band(const std::byte* source, int64_t source_stride, int64_t cols, std::byte* target,
+                    int64_t target_stride) {
+  constexpr int64_t kBytes = sizeof(Bits);
+  for (int64_t col = 0; col < cols; ++col) {
+    std::array<Bits, kRows> column;
+#pragma GCC unroll 8
+    for (int64_t row = 0; row < kRows; ++row) {
+      std::memcpy(&column[row], source + (row * source_stride + col) * kBytes, kBytes);
+    }
+    std::memcpy(target + col * target_stride * kBytes, column.data(), sizeof column);
+  }
+}
+
+/// Square by square, so that both sides use whole cache lines while they have them.
 template <typename Bits>
 void transpose_bits(const std::byte* source, int64_t source_stride, int64_t rows, int64_t cols,
                     std::byte* target, int64_t target_stride) {
-  constexpr int64_t kBandRows = 8;  // Stays within the cache's ways whatever the stride.
+  constexpr int64_t kBandRows = 8;
+  constexpr int64_t kSide = 64;
   constexpr int64_t kBytes = sizeof(Bits);
-  for (int64_t band = 0; band < rows; band += kBandRows) {
-    const int64_t band_end = std::min(rows, band + kBandRows);
-    for (int64_t col = 0; col < cols; ++col) {
-      for (int64_t row = band; row < band_end; ++row) {
-        std::memcpy(target + (col * target_stride + row) * kBytes,
-                    source + (row * source_stride + col) * kBytes, kBytes);
+  for (int64_t top = 0; top < rows; top += kSide) {
+    const int64_t bottom = std::min(rows, top + kSide);
+    for (int64_t col = 0; col < cols; col += kSide) {
+      for (int64_t row = top; row < bottom;) {
+        const bool is_full = row + kBandRows <= bottom;
+        (is_full ? transpose_band<Bits, kBandRows>
+                 : transpose_band<Bits, 1>)(source + (row * source_stride + col) * kBytes,
+                                            source_stride, std::min(kSide, cols - col),
+                                            target + (col * target_stride + row) * kBytes,
+                                            target_stride);
+        row += is_full ? kBandRows : 1;
       }
     }
   }
@@ -65,17 +87,17 @@ std::span<std::byte> TransposingWindow::bytes_from(const FileMatrix& matrix, int
 void TransposingWindow::move_to(const FileMatrix& matrix, int64_t offset) {
   flush();
   offsets_ = {};
-  const auto [lines, length] = matrix.transposition;
+  const auto [lines, length, window_bytes] = matrix.transposition;
   const int64_t value_bytes = size_of(matrix.dtype);
   const int64_t value = (offset - matrix.offset) / value_bytes % (lines * length);
-  const int64_t most_values = kWindowBytes / value_bytes;
+  const int64_t most_values = window_bytes / value_bytes;
   matrix_ = matrix;
   matrix_.offset = offset - value * value_bytes;
   lines_ = run_around(value / length, lines,
                       std::clamp<int64_t>(most_values / length, 1, kWindowRowBytes / value_bytes));
   along_ = run_around(value % length, length, most_values);
   // Growing would hold two buffers at once. Pages that are never used cost nothing.
-  held_.reserve(kWindowBytes);
+  held_.reserve(window_bytes);
   held_.resize(lines_.size() * along_.size() * value_bytes);
   exchange(false);
   offsets_ = Range{0, std::ssize(held_)}.shifted(

@@ -9,8 +9,7 @@
 
 namespace tiercel {
 
-inline constexpr int64_t kWindowBytes = 8 * kMiB;
-/// Of its buffer for the file's rows.
+/// Of a window's buffer for the file's rows.
 inline constexpr int64_t kWindowRowBytes = kMiB / 4;
 
 /// Reading this much between two rows costs about as much as another system call.
