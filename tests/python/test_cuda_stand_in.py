@@ -221,6 +221,15 @@ def test_the_newest_families_train_and_generate_as_in_pytorch(tmp_path, family):
     assert_generates_as_transformers_does(case.model)
 
 
+def test_a_mixture_of_experts_trains_and_generates_as_in_pytorch(tmp_path):
+    case = families.FamilyCase.make(tmp_path, "gpt_oss", **FEW_HEADS)
+    balanced = {"steps": 2, "router_loss": 0.3}
+    job = Job(case, tmp_path / "out", families.CALM | balanced)
+    job.train()
+    assert_agree(Run.read(job.out), case.reference(**balanced))
+    assert_generates_as_transformers_does(case.model)
+
+
 def test_a_kernel_adds_the_bias_if_no_algorithm_does(tmp_path):
     case = Case.make(tmp_path, "gpt2", n_head=1)
     job = Job(case, tmp_path / "out", {})
