@@ -23,9 +23,18 @@ def predict(
     config = (shape.with_layers(2) if bench.smoke else shape).config()
     if shape.family == "gpt2":
         config["n_positions"] = ROW_LENGTH
+    return predict_for(bench, config, options, environment)
+
+
+def predict_for(
+    bench: Bench,
+    config: Mapping[str, object],
+    options: Mapping[str, object],
+    environment: Mapping[str, str] | None = None,
+) -> dict[str, Any]:
     with bench.scratch() as folder:
         (folder / "config.json").write_text(json.dumps(config))
-        command = [*TIERCEL, "plan", folder, "--json", *flags(**{"seq_len": ROW_LENGTH} | options)]
+        command = [*TIERCEL, "plan", folder, "--json", *flags(**{"seq_len": ROW_LENGTH, **options})]
         plan: dict[str, Any] = json.loads(process.output_of(command, environment))
     bench.log.append(plan)
     return plan

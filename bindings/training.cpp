@@ -43,6 +43,7 @@ void bind_plan(nb::module_& module) {
   nb::class_<RunPlan>(module, "RunPlan")
       .def_ro("family", &RunPlan::family)
       .def_ro("parameters", &RunPlan::parameters)
+      .def_ro("active_parameters", &RunPlan::active_parameters)
       .def_ro("adapter_parameters", &RunPlan::adapter_parameters)
       .def_ro("steps", &RunPlan::steps)
       .def_ro("seq_len", &RunPlan::seq_len)

@@ -359,6 +359,7 @@ class PlannedPath:
 class RunPlan:
     family: str
     parameters: int
+    active_parameters: int
     adapter_parameters: int
     steps: int
     seq_len: int

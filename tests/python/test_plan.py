@@ -246,3 +246,47 @@ def test_a_grid_with_more_ranks_than_rows_is_planned():
     model = write_config(1, 64)
     assert tiercel.plan(model, grid="1,1,4,1", **options)["grid"] == [1, 1, 4, 1]
     assert tiercel.plan(model, **options | {"ranks": 67})["grid"] == [1, 1, 67, 1]
+
+
+def write_mixture(layers=4, folder="model"):
+    changes = {"model_type": "mixtral", "intermediate_size": 1024, "num_local_experts": 32}
+    config = Path(write_config(layers, 1024, folder), "config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+    return folder
+
+
+def test_a_mixture_computes_with_its_active_parameters(capsys):
+    model = write_mixture()
+    plan = tiercel.plan(model, cluster="h100-server")
+    assert plan["parameters"] - plan["active_parameters"] == 4 * (32 - 2) * 3 * 1024 * 1024
+    matrices = plan["active_parameters"] - 4 * 1024 * 1024
+    assert 6 < plan["flops_per_second"] * plan["step_seconds"] / (8 * 1024 * matrices) < 7.5
+    assert plan["lr"] == 5e-5  # Its 430M parameters in all would get less.
+    assert "larger_batch" not in plan
+    assert "experts_in_place" not in plan
+    assert main(["plan", model, "--cluster", "h100-server"]) == 0
+    assert f"({plan['active_parameters']:,} active for a token)" in capsys.readouterr().out
+
+
+def test_the_batch_that_should_hide_the_traffic_does():
+    options = {"cluster": "gaming-pc", "device": "cpu", "memory": "1GiB", "seq_len": 256}
+    model = write_mixture()
+    plan = tiercel.plan(model, batch_size=1, **options)
+    larger = plan["larger_batch"]
+    assert (plan["bottleneck"], larger["hides_traffic"]) == ("storage", True)
+    followed = tiercel.plan(model, batch_size=larger["batch_size"], **options)
+    assert followed["bottleneck"] == "cpu"
+    speedup = larger["batch_size"] * plan["step_seconds"] / followed["step_seconds"]
+    assert larger["speedup"] == pytest.approx(speedup, rel=0.2)
+
+
+def test_moving_tokens_beats_moving_experts_only_for_few_tokens():
+    model = write_mixture(layers=2)
+
+    def gains(seq_len):
+        options = {"cluster": "perlmutter", "ranks": 8, "batch_size": 8, "seq_len": seq_len}
+        ways = tiercel.plan(model, **options)["experts_in_place"]
+        assert ways["exact"]["speedup"] > ways["bounded"]["speedup"]
+        return ways["exact"]["speedup"]
+
+    assert gains(512) > 1 > gains(32768)

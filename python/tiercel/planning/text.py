@@ -7,6 +7,7 @@ from tiercel._engine import format_bytes
 from tiercel.reporting.reporter import (
     counted,
     describe_batching,
+    describe_parameters,
     describe_router_loss,
     format_rate,
     format_terabytes,
@@ -42,7 +43,8 @@ def headline(plan: Plan) -> str:
 
 
 def facts(plan: Plan) -> list[tuple[str, str]]:
-    model = f"{plan['family']}, {plan['parameters']:,} parameters"
+    parameters = describe_parameters(plan["parameters"], plan["active_parameters"])
+    model = f"{plan['family']}, {parameters}"
     if plan["adapter_parameters"]:
         model += f", frozen, and {plan['adapter_parameters']:,} in adapters"
     tokens_per_second = plan["step_tokens"] / plan["step_seconds"]
@@ -63,7 +65,9 @@ def facts(plan: Plan) -> list[tuple[str, str]]:
             else []
         ),
         ("Bottleneck", _bottleneck(plan)),
+        *([("", _larger_batch(plan))] if "larger_batch" in plan else []),
         *(("" if index else "Recipe", line) for index, line in enumerate(_recipe(plan))),
+        *([("Experts", _experts(plan))] if "experts_in_place" in plan else []),
         ("Memory", _memory(plan)),
     ]
     rows += [
@@ -144,6 +148,26 @@ def _bottleneck(plan: Plan) -> str:
         if seconds >= total / 200
     )
     return f"{first} of the critical path)" + "".join(f", then {part})" for part in rest)
+
+
+def _larger_batch(plan: Plan) -> str:
+    batch = plan["larger_batch"]
+    option, speed = f"--batch-size {batch['batch_size']}", f"at {batch['speedup']:.2f}x the speed"
+    waiting = f"waiting for {batch['waiting_share']:.0%} of a step"
+    if batch["hides_traffic"]:
+        return f"{option} would hide the traffic, {speed} and {waiting}"
+    text = "no batch was found that hides the traffic"
+    if batch["batch_size"] == plan["batch_size"]:
+        return text
+    return f"{text}: {option} runs {speed}, still {waiting}"
+
+
+def _experts(plan: Plan) -> str:
+    bounded, exact = (plan["experts_in_place"][sizes]["speedup"] for sizes in ("bounded", "exact"))
+    return (
+        f"gathered. In place, which is not built: {bounded:.2f}x the speed, "
+        f"or {exact:.2f}x if hosts waited for the routing"
+    )
 
 
 def _recipe(plan: Plan) -> list[str]:

@@ -6,7 +6,7 @@ import time
 from tiercel._engine import Evaluation, RunPlan, format_bytes
 from tiercel.console.display import Status
 from tiercel.eval_result import EvalResult
-from tiercel.reporting.reporter import Reporter, counted
+from tiercel.reporting.reporter import Reporter, counted, describe_parameters
 
 LOG_SECONDS = 10.0
 
@@ -48,7 +48,7 @@ def describe_plan(plan: RunPlan) -> str:
     if (ranks := math.prod(plan.grid)) > 1:
         processors = f"{ranks} ranks of {processors}"
     lines = [
-        f"Model    {plan.family}, {plan.parameters:,} parameters",
+        f"Model    {plan.family}, {describe_parameters(plan.parameters, plan.active_parameters)}",
         f"Device   {plan.device}; {processors}",
         f"Memory   at most {format_bytes(plan.peak_memory_bytes)} of a budget of "
         f"{format_bytes(plan.memory_budget_bytes)}",

@@ -125,6 +125,10 @@ class Reporter:
             self.display.log(self._training)
 
 
+def describe_parameters(total: int, active: int) -> str:
+    return f"{total:,} parameters" + f" ({active:,} active for a token)" * (active < total)
+
+
 def describe_batching(micro_batch: int, group: int, groups: int) -> str:
     return f"micro-batch {micro_batch}" + f", {groups:,} groups of {group}" * (groups > 1)
 
@@ -143,9 +147,10 @@ def describe_plan(plan: RunPlan) -> str:
     processors = counted(plan.threads, "thread")
     if (ranks := math.prod(plan.grid)) > 1:
         processors = f"{ranks} ranks of {processors} on grid {','.join(map(str, plan.grid))}"
+    parameters = describe_parameters(plan.parameters, plan.active_parameters)
     adapter = f", frozen; an adapter of {plan.adapter_parameters:,}" * bool(plan.adapter_parameters)
     lines = [
-        f"Model    {plan.family}, {plan.parameters:,} parameters{adapter}",
+        f"Model    {plan.family}, {parameters}{adapter}",
         f"Run      {counted(plan.steps, 'step')} of {plan.batch_size} x {plan.seq_len} tokens, "
         f"{processors}",
         f"         {describe_batching(plan.micro_batch, plan.group, plan.groups)}, "

@@ -87,7 +87,7 @@ double default_rate(const TrainOptions& options, const ModelConfig& model, const
     return with_two_digits(kPreTrainingRate / width);
   }
   const double size =
-      std::max(static_cast<double>(parameter_count(model)) / kMeasuredParameters, 1.0);
+      std::max(static_cast<double>(active_parameter_count(model)) / kMeasuredParameters, 1.0);
   if (options.lora.rank) return with_two_digits(kAdapterRate / std::pow(size, 0.25));
   return with_two_digits(kFineTuningRate / std::sqrt(size) *
                          gain_of_large_steps(data, step_tokens));

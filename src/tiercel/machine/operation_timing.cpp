@@ -17,6 +17,8 @@ namespace {
 
 constexpr double kLongestOperationSeconds = 0.5;
 constexpr double kLongestRoundSeconds = 3;
+constexpr double kLongOperationSeconds = 0.02;
+constexpr double kLikeFactor = 1.25;
 /// The first round warms up, or tunes a GPU's matmuls, and is not counted. Others follow while this
 /// lasts.
 constexpr double kAmpleSeconds = 1.5;
@@ -36,6 +38,27 @@ Tensor as_row(std::byte* start, int64_t bytes) {
   return Tensor::dense(start, DType::f32, 1, bytes / size_of(DType::f32));
 }
 
+/// How far an operation reaches into each of its chunks, in whole pages. A tile of experts has the
+/// rows of all experts as operands, and is timed on as many as are its own.
+std::map<ChunkId, int64_t> reached_bytes(const Operation& operation) {
+  std::map<ChunkId, int64_t> sizes;
+  for (const Operand& operand : operation.operands) {
+    const Value& value = operand.value;
+    if (!value) continue;
+    const int64_t values =
+        std::max<int64_t>(value.expected_rows() - 1, 0) * value.stride + value.cols;
+    const int64_t end = round_up(value.offset_bytes + values * size_of(value.dtype), kPageBytes);
+    sizes[value.chunk] = std::max(sizes[value.chunk], end);
+  }
+  return sizes;
+}
+
+int64_t total_bytes(const Operation& operation) {
+  int64_t bytes = 0;
+  for (const auto& [chunk, size] : reached_bytes(operation)) bytes += size;
+  return bytes;
+}
+
 /// Gives each operation fresh addresses from a ring, so that state is as cold as in a step.
 class Workbench {
  public:
@@ -44,10 +67,6 @@ class Workbench {
       : step_(step), rows_(rows), backend_(backend), ring_(ring), device_(device) {
     backend_.zero(as_row(ring_.data(), std::ssize(ring_)));
     wait();
-  }
-
-  bool has_room_for(const Operation& operation) const {
-    return bytes_of(operation) <= std::ssize(ring_);
   }
 
   double seconds(const Operation& operation) {
@@ -63,51 +82,39 @@ class Workbench {
   }
 
  private:
-  int64_t bytes_of(ChunkId chunk) const {
-    return round_up(step_.chunks()[chunk].bytes, kPageBytes);
-  }
-
-  int64_t bytes_of(const Operation& operation) const {
-    std::map<ChunkId, int64_t> sizes;
-    for (const Operand& operand : operation.operands) {
-      if (operand.value) sizes[operand.value.chunk] = bytes_of(operand.value.chunk);
-    }
-    int64_t bytes = 0;
-    for (const auto& [chunk, size] : sizes) bytes += size;
-    return bytes;
-  }
-
   std::vector<Tensor> lay_out(const Operation& operation) {
-    if (next_ + bytes_of(operation) > std::ssize(ring_)) next_ = 0;
+    if (next_ + total_bytes(operation) > std::ssize(ring_)) next_ = 0;
+    const std::map<ChunkId, int64_t> sizes = reached_bytes(operation);
     std::map<ChunkId, std::byte*> starts;
     std::vector<Tensor> tensors;
     for (const auto& [value, access] : operation.operands) {
       if (value && !starts.contains(value.chunk)) {
+        const int64_t bytes = sizes.at(value.chunk);
         starts[value.chunk] = ring_.data() + next_;
-        next_ += bytes_of(value.chunk);
+        next_ += bytes;
         // An activation has mostly just been written.
         if (step_.chunks()[value.chunk].kind == ChunkKind::activations &&
             access != Access::overwrite) {
-          backend_.zero(as_row(starts[value.chunk], bytes_of(value.chunk)));
+          backend_.zero(as_row(starts[value.chunk], bytes));
         }
       }
       tensors.push_back(value ? value.at(starts[value.chunk]) : Tensor{});
-      if (value && value.dtype == DType::i32) write_positions(tensors.back());
+      if (value) tensors.back().rows = value.expected_rows();
+    }
+    for (const Tensor& tensor : tensors) {
+      if (!tensor || tensor.dtype != DType::i32) continue;
+      write(typical_indices(operation.work.name, tensors, tensor, rows_), tensor);
     }
     return tensors;
   }
 
-  /// Those of documents of one length. They are valid as ids and as targets too.
-  void write_positions(Tensor target) {
-    std::vector<int32_t> positions(target.size());
-    for (int64_t i = 0; i < target.size(); ++i)
-      positions[i] = static_cast<int32_t>(i % rows_.length % rows_.document_length);
+  void write(const std::vector<int32_t>& indices, Tensor target) {
     if (device_ == nullptr) {
-      std::ranges::copy(positions, target.row<int32_t>(0));
+      std::ranges::copy(indices, target.row<int32_t>(0));
       return;
     }
     wait();
-    device_->upload(std::as_bytes(std::span(positions)), static_cast<std::byte*>(target.data));
+    device_->upload(std::as_bytes(std::span(indices)), static_cast<std::byte*>(target.data));
     wait_for(*device_, Stream::upload);
   }
 
@@ -123,41 +130,58 @@ class Workbench {
   int64_t next_ = 0;
 };
 
-/// What is still to be timed on a queue, the weightiest first.
-std::vector<Sample> untimed_samples(const Program& step, Queue queue, const Processor& processor) {
+/// Tiles of experts differ by one expert, and those that are not timed follow the one that is.
+bool is_long_and_like(const Sample& sample, const Sample& other) {
+  const auto [shorter, longer] = std::minmax(sample.modelled_seconds, other.modelled_seconds);
+  const std::string_view name = sample.operation->work.name;
+  return name.starts_with("expert") && name == other.operation->work.name &&
+         shorter > kLongOperationSeconds && longer < kLikeFactor * shorter;
+}
+
+/// What is still to be timed on a queue, and has room in a ring: the weightiest first.
+std::vector<Sample> untimed_samples(const Program& step, Queue queue, const Processor& processor,
+                                    int64_t ring_bytes) {
   std::map<uint64_t, Sample> by_signature;
   for (const Operation& operation : step.operations()) {
     if (operation.queue != queue) continue;
-    const uint64_t signature = signature_of(operation);
-    if (processor.timed_seconds.contains(signature)) continue;
-    Sample& sample = by_signature[signature];
+    Sample& sample = by_signature[signature_of(operation)];
     if (sample.operation == nullptr) sample = {&operation, processor.modelled_seconds(operation)};
     sample.weight += sample.modelled_seconds;
   }
   std::vector<Sample> samples;
   for (const auto& [signature, sample] : by_signature) {
-    if (sample.modelled_seconds <= kLongestOperationSeconds) samples.push_back(sample);
+    if (sample.modelled_seconds <= kLongestOperationSeconds &&
+        total_bytes(*sample.operation) <= ring_bytes &&
+        std::ranges::none_of(samples, std::bind_front(is_long_and_like, sample))) {
+      samples.push_back(sample);
+    }
   }
   std::ranges::stable_sort(samples, std::greater(), &Sample::weight);
+  double round_seconds = 0;
+  std::erase_if(samples, [&](const Sample& sample) {
+    return processor.timed_seconds.contains(signature_of(*sample.operation)) ||
+           (round_seconds += sample.modelled_seconds) > kLongestRoundSeconds;
+  });
   return samples;
 }
 
 /// Takes the samples in turns, so that a passing disturbance reaches few runs of each.
-bool time_samples(std::vector<Sample> samples, Workbench bench, Processor& processor) {
-  double round_seconds = 0;
-  std::erase_if(samples, [&](const Sample& sample) {
-    return !bench.has_room_for(*sample.operation) ||
-           (round_seconds += sample.modelled_seconds) > kLongestRoundSeconds;
-  });
-  for (const Sample& sample : samples) bench.seconds(*sample.operation);
-  const Stopwatch watch;
-  for (int round = 0; round < kMostRounds && watch.seconds() < kAmpleSeconds; ++round) {
+void time_samples(std::vector<Sample> samples, Workbench bench, Processor& processor) {
+  const auto run_round = [&] {
     for (Sample& sample : samples) sample.seconds.push_back(bench.seconds(*sample.operation));
+  };
+  const Stopwatch warming;
+  run_round();
+  // A CPU's round that takes this long is of operations that need no warming up.
+  if (samples.front().operation->queue == Queue::device || warming.seconds() < kAmpleSeconds) {
+    for (Sample& sample : samples) sample.seconds.clear();
+    const Stopwatch watch;
+    for (int round = 0; round < kMostRounds && watch.seconds() < kAmpleSeconds; ++round)
+      run_round();
   }
   for (const Sample& sample : samples) {
     processor.timed_seconds[signature_of(*sample.operation)] = median(sample.seconds);
   }
-  return !samples.empty();
 }
 
 void derive_slowness(const Program& step, Queue queue, Processor& processor) {
@@ -179,17 +203,19 @@ void derive_slowness(const Program& step, Queue queue, Processor& processor) {
 bool time_operations(const Program& step, RowPattern rows, const Hardware& hardware,
                      std::span<std::byte> scratch, int64_t device_bytes, Machine& machine) {
   bool any = false;
-  if (auto samples = untimed_samples(step, Queue::host, machine.host); !samples.empty()) {
-    any = time_samples(std::move(samples), {step, rows, hardware.cpu, scratch, nullptr},
-                       machine.host);
+  if (auto samples = untimed_samples(step, Queue::host, machine.host, std::ssize(scratch));
+      !samples.empty()) {
+    time_samples(std::move(samples), {step, rows, hardware.cpu, scratch, nullptr}, machine.host);
+    any = true;
   }
-  if (auto samples = untimed_samples(step, Queue::device, machine.device); !samples.empty()) {
-    const int64_t bytes = std::min(device_bytes, kLargestDeviceScratchBytes);
+  const int64_t bytes = std::min(device_bytes, kLargestDeviceScratchBytes);
+  if (auto samples = untimed_samples(step, Queue::device, machine.device, bytes);
+      !samples.empty()) {
     const std::shared_ptr<std::byte> memory = hardware.device->allocate(bytes);
     const std::span ring(memory.get(), static_cast<size_t>(bytes));
-    any |= time_samples(std::move(samples),
-                        {step, rows, hardware.device->backend(), ring, hardware.device},
-                        machine.device);
+    time_samples(std::move(samples),
+                 {step, rows, hardware.device->backend(), ring, hardware.device}, machine.device);
+    any = true;
   }
   return any;
 }

@@ -3,14 +3,9 @@
 #include <span>
 
 #include "tiercel/machine/measuring.h"
+#include "tiercel/machine/typical_indices.h"
 
 namespace tiercel {
-
-/// The rows that attention is timed on, in tokens.
-struct RowPattern {
-  int64_t length = 0;
-  int64_t document_length = 0;
-};
 
 /// Runs one of each kind of operation in `step` that `machine` has no time for, on scratch operands
 /// of the real shapes, for a few seconds at most. One that is too large for that is left to the

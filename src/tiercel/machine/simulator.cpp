@@ -34,8 +34,10 @@ double operation_seconds(const Operation& operation, const Grid& grid, const Mac
 
 class Player {
  public:
-  Player(const Schedule& schedule, const Machine& machine)
-      : schedule_(schedule), machine_(machine), grid_(schedule.program->grid()) {
+  Player(const Schedule& schedule, const Machine& machine, bool updates)
+      : schedule_(schedule), machine_(machine), updates_(updates), grid_(schedule.program->grid()) {
+    check_interruption();
+    note_progress();
     for (const Axis axis : kAxes) {
       const RankGroup group = RankGroup::on(grid_, axis);
       host_load_[index_of(queue_of(axis))] = machine.network.link(group).host_load;
@@ -54,7 +56,10 @@ class Player {
  private:
   /// How long an entry takes with its resource to itself.
   double seconds_alone(Queue queue, const Entry& entry) const {
-    if (entry.operation != nullptr) return operation_seconds(*entry.operation, grid_, machine_);
+    if (entry.operation != nullptr) {
+      const bool is_idle = !updates_ && entry.operation->phase == Phase::update && computes(queue);
+      return is_idle ? 0 : operation_seconds(*entry.operation, grid_, machine_);
+    }
     if (entry.bytes == 0) return 0;
     const auto bytes = static_cast<double>(entry.bytes);
     if (resource_of(queue) == Resource::gpu_link) {
@@ -73,6 +78,7 @@ class Player {
       if (!has_reached(finished_, entries[next].after)) continue;
       running_[queue] = true;
       seconds_left_[queue] = seconds_alone(static_cast<Queue>(queue), entries[next]);
+      if (queue == processor_) result_.busy_seconds += seconds_left_[queue];
       result_.spans[queue].push_back({.start = result_.seconds});
       // It has waited for the entry that has just finished.
       chains_[queue] = result_.critical_seconds;
@@ -131,7 +137,9 @@ class Player {
 
   const Schedule& schedule_;
   const Machine& machine_;
+  bool updates_;  ///< Whether an update is pending. Its state moves either way.
   Grid grid_;
+  size_t processor_ = index_of(schedule_.program->has_device() ? Queue::device : Queue::host);
   ByQueue host_load_{};
   std::array<bool, kQueueCount> crosses_hosts_{};
 
@@ -156,21 +164,22 @@ double Simulation::storage_seconds() const {
 }
 
 Simulation simulate(const Schedule& schedule, const Machine& machine) {
-  check_interruption();
-  note_progress();
-  return Player(schedule, machine).play();
+  return Player(schedule, machine, true).play();
 }
 
 Duration simulate(const StepSchedules& step, const Machine& machine) {
   Duration total;
-  for (const auto& [schedule, runs] : step.parts) {
-    const Simulation group = simulate(schedule, machine);
-    total.seconds += static_cast<double>(runs) * group.seconds;
+  const auto add = [&](const StepSchedules::Part& part, bool updates) {
+    const Simulation once = Player(part.schedule, machine, updates).play();
+    const auto runs = static_cast<double>(part.runs);
+    total.seconds += runs * once.seconds;
+    total.busy_seconds += runs * once.busy_seconds;
     for (size_t resource = 0; resource < kResourceNames.size(); ++resource) {
-      total.critical_seconds[resource] +=
-          static_cast<double>(runs) * group.critical_seconds[resource];
+      total.critical_seconds[resource] += runs * once.critical_seconds[resource];
     }
-  }
+  };
+  for (const StepSchedules::Part& part : step.preludes) add(part, true);
+  for (const StepSchedules::Part& part : step.parts) add(part, step.preludes.empty());
   return total;
 }
 

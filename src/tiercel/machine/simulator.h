@@ -23,6 +23,8 @@ struct Duration {
   double seconds = 0;
   /// Along the chain of entries that ends last, each of which waited for the one before.
   SecondsByResource critical_seconds{};
+  /// What the GPU, or the CPU of a job without one, would take if it never waited.
+  double busy_seconds = 0;
 
   /// The largest part of that chain.
   Resource bottleneck() const;
@@ -38,7 +40,7 @@ struct Simulation : Duration {
 /// Plays a schedule's queues and dependencies through. Entries that run at once share what they
 /// both need: the paths, the network between hosts, and the host's cores.
 Simulation simulate(const Schedule& schedule, const Machine& machine);
-/// A group starts when the one before it has ended.
+/// A prelude or a group starts when the one before it has ended.
 Duration simulate(const StepSchedules& step, const Machine& machine);
 
 /// The work of the busiest queue in all groups, which no placement of `program` can beat.

@@ -14,7 +14,7 @@ namespace {
 
 constexpr double kTinyStepFlops = 5e9;
 /// A parameter's update and transfers cost about as much as its arithmetic for so many tokens.
-constexpr int64_t kTokensPerUpdate = 64;
+constexpr double kTokensPerUpdate = 64;
 
 MomentFormat moments_of(const TrainingJob& job) {
   for (ParameterId id = 0; id < std::ssize(job.decoder.parameters()); ++id) {
@@ -48,8 +48,10 @@ JobShape JobShape::with_fewer_layers(int64_t count) const {
 }
 
 bool JobShape::is_tiny() const {
-  const auto tokens = static_cast<double>(batch_rows * row_length + kTokensPerUpdate);
-  return 6 * tokens * static_cast<double>(parameter_count(model)) < kTinyStepFlops;
+  const double products = static_cast<double>(batch_rows * row_length) *
+                          static_cast<double>(active_parameter_count(model));
+  const double updates = kTokensPerUpdate * static_cast<double>(parameter_count(model));
+  return 6 * (products + updates) < kTinyStepFlops;
 }
 
 std::string JobShape::key() const {

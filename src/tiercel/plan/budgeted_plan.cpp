@@ -15,7 +15,7 @@
 namespace tiercel {
 namespace {
 
-constexpr int64_t kLargestScratchBytes = 192 * kMiB;
+constexpr int64_t kLargestScratchBytes = 128 * kMiB;
 /// About half a second of one core, and three times that.
 constexpr int64_t kFewestSearchedOperations = 60'000;
 constexpr int64_t kMostSearchedOperations = 180'000;
@@ -71,7 +71,7 @@ std::string describe_limit(std::optional<int64_t> limit_bytes, int64_t arena_byt
 
 Effort effort_for(const JobShape& shape, int64_t steps, const Machine& machine, Communicator& job) {
   const Processor& processor = shape.has_device ? machine.device : machine.host;
-  const double run_flops = 6.0 * static_cast<double>(parameter_count(shape.model)) *
+  const double run_flops = 6.0 * static_cast<double>(active_parameter_count(shape.model)) *
                            static_cast<double>(shape.batch_rows * shape.row_length) *
                            static_cast<double>(steps);
   const double run_seconds = run_flops / processor.flops_per_second / shape.grid.ranks();

@@ -7,7 +7,8 @@ namespace {
 
 void insert(std::vector<Range>& set, Range added) {
   const auto first = std::ranges::lower_bound(set, added.begin, {}, &Range::end);
-  const auto last = std::ranges::upper_bound(set, added.end, {}, &Range::begin);
+  auto last = first;
+  while (last != set.end() && last->begin <= added.end) ++last;
   if (first == last) {
     set.insert(first, added);
     return;
@@ -16,10 +17,15 @@ void insert(std::vector<Range>& set, Range added) {
   set.erase(first + 1, last);
 }
 
-/// The lowest offset from `offset` on at which `bytes` miss everything in `set`.
-int64_t next_hole(const std::vector<Range>& set, int64_t offset, int64_t bytes) {
-  auto taken = std::ranges::upper_bound(set, offset, {}, &Range::end);
-  for (; taken != set.end() && taken->begin < offset + bytes; ++taken) offset = taken->end;
+/// The lowest offset from `offset` on at which `bytes` miss everything that is `taken`. What lies
+/// below that is dropped from it.
+int64_t next_hole(std::span<const Range>& taken, int64_t offset, int64_t bytes) {
+  auto next = taken.begin();
+  if (next != taken.end() && next->end <= offset) {
+    next = std::ranges::upper_bound(taken, offset, {}, &Range::end);
+  }
+  for (; next != taken.end() && next->begin < offset + bytes; ++next) offset = next->end;
+  taken = {next, taken.end()};
   return offset;
 }
 
@@ -28,17 +34,17 @@ int64_t next_hole(const std::vector<Range>& set, int64_t offset, int64_t bytes) 
 AddressSpace::AddressSpace(int64_t duration) : tree_(duration), nodes_(tree_.node_count()) {}
 
 int64_t AddressSpace::first_fit(std::span<const Range> times, int64_t bytes) const {
-  std::vector<const AddressSet*> sets;
+  std::vector<std::span<const Range>> sets;
   for (const Range time : times) {
     tree_.walk(time, [&](size_t node, bool inside) {
       const AddressSet& set = inside ? nodes_[node].ever : nodes_[node].throughout;
-      if (!set.empty()) sets.push_back(&set);
+      if (!set.empty()) sets.emplace_back(set);
     });
   }
   int64_t offset = 0;
   for (int64_t before = -1; before != offset;) {
     before = offset;
-    for (const AddressSet* set : sets) offset = next_hole(*set, offset, bytes);
+    for (std::span<const Range>& set : sets) offset = next_hole(set, offset, bytes);
   }
   return offset;
 }

@@ -38,8 +38,8 @@ RunPlacement place_run(const RunUsage& usage, const PlacementPolicy& policy, int
 
 }  // namespace
 
-int64_t smallest_arena_bytes(const RunUsage& usage) {
-  return place_run(usage, {}, std::numeric_limits<int64_t>::max()).arena_bytes();
+RunPlacement smallest_placement(const RunUsage& usage) {
+  return place_run(usage, {}, std::numeric_limits<int64_t>::max());
 }
 
 std::optional<RunPlacement> fit(const RunUsage& usage, int64_t arena_bytes, int64_t window_bytes,

@@ -28,8 +28,11 @@ struct RunPlacement {
   }
 };
 
-/// The arena that a run needs when nothing stays in memory longer than an operation uses it.
-int64_t smallest_arena_bytes(const RunUsage& usage);
+/// Nothing stays in memory longer than an operation uses it.
+RunPlacement smallest_placement(const RunUsage& usage);
+inline int64_t smallest_arena_bytes(const RunUsage& usage) {
+  return smallest_placement(usage).arena_bytes();
+}
 
 /// Keeps as much in memory as `arena_bytes` allows beside the windows. With no window, this
 /// succeeds whenever the arena is at least the smallest.

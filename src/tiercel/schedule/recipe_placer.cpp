@@ -43,12 +43,33 @@ RunUsage RecipePlacer::host_usage(const RunPlacement& device) const {
   return usage;
 }
 
+size_t RecipePlacer::first_prelude() const {
+  return programs_.interludes.size() - programs_.prelude_runs.size();
+}
+
+StepSchedules RecipePlacer::step_schedules(const RunPlacement& host,
+                                           const RunPlacement& device) const {
+  StepSchedules step = make_step_schedules(programs_.step, host.step, device.step);
+  for (size_t i = first_prelude(); i < programs_.interludes.size(); ++i) {
+    step.preludes.push_back(
+        {make_schedule(programs_.interludes[i], host.interludes[i], device.interludes[i]),
+         programs_.prelude_runs[i - first_prelude()]});
+  }
+  return step;
+}
+
 int64_t RecipePlacer::smallest_device_bytes() const {
   return device_usage_ ? smallest_arena_bytes(*device_usage_) : 0;
 }
 
 int64_t RecipePlacer::smallest_host_bytes(int64_t device_bytes) const {
   return smallest_arena_bytes(host_usage(place_on_device(device_bytes, 0).value()));
+}
+
+Arenas RecipePlacer::smallest_arenas() const {
+  const RunPlacement device =
+      device_usage_ ? smallest_placement(*device_usage_) : place_on_device(0, 0).value();
+  return {smallest_arena_bytes(host_usage(device)), device.arena_bytes()};
 }
 
 int64_t RecipePlacer::working_set_bytes() const {
@@ -72,33 +93,39 @@ std::optional<PlacedStep> RecipePlacer::place_step(const Arenas& arenas,
   std::optional<RunPlacement> host =
       fit(usage, arenas.host_bytes, windows.host_bytes, windows.saving);
   if (!host) return std::nullopt;
-  return PlacedStep{make_step_schedules(programs_.step, host->step, device->step),
-                    std::move(usage.step), std::move(host->step)};
+  return PlacedStep{step_schedules(*host, *device), std::move(usage.step), std::move(host->step)};
 }
 
-RunSchedules RecipePlacer::schedules(const Arenas& arenas, const Windows& windows) const {
-  const RunPlacement device = place_on_device(arenas.device_bytes, windows.device_bytes).value();
+std::optional<RunSchedules> RecipePlacer::place_run(const Arenas& arenas,
+                                                    const Windows& windows) const {
+  const std::optional<RunPlacement> upper =
+      place_on_device(arenas.device_bytes, windows.device_bytes);
+  if (!upper) return std::nullopt;
+  const RunPlacement& device = *upper;
   const RunUsage usage = host_usage(device);
-  const RunPlacement host =
-      fit(usage, arenas.host_bytes, windows.host_bytes, windows.saving).value();
+  const std::optional<RunPlacement> lower =
+      fit(usage, arenas.host_bytes, windows.host_bytes, windows.saving);
+  if (!lower) return std::nullopt;
+  const RunPlacement& host = *lower;
   std::vector<Schedule> interludes;
-  for (size_t i = 0; i < programs_.interludes.size(); ++i) {
+  for (size_t i = 0; i < first_prelude(); ++i) {
     interludes.push_back(
         make_schedule(programs_.interludes[i], host.interludes[i], device.interludes[i]));
   }
-  return {.load = make_schedule(programs_.load, host.load, device.load),
-          .step = make_step_schedules(programs_.step, host.step, device.step),
-          .save = make_schedule(programs_.save, host.save, device.save),
-          .checkpointed_group = make_schedule(programs_.step, host.step, device.step, true,
-                                              {.last = programs_.step->groups() == 1}),
-          .checkpointed_save = make_schedule(programs_.save, host.save, device.save, true),
-          .interludes = std::move(interludes),
-          .arenas = {host.arena_bytes(), device.arena_bytes()},
-          .host = Footprint(usage.step, host.step),
-          .device = device_usage_ ? Footprint(device_usage_->step, device.step) : Footprint(),
-          .host_curve = memory_curve(usage.step, host.step),
-          .device_curve =
-              device_usage_ ? memory_curve(device_usage_->step, device.step) : MemoryCurve()};
+  return RunSchedules{
+      .load = make_schedule(programs_.load, host.load, device.load),
+      .step = step_schedules(host, device),
+      .save = make_schedule(programs_.save, host.save, device.save),
+      .checkpointed_group = make_schedule(programs_.step, host.step, device.step, true,
+                                          {.last = programs_.step->groups() == 1}),
+      .checkpointed_save = make_schedule(programs_.save, host.save, device.save, true),
+      .interludes = std::move(interludes),
+      .arenas = {host.arena_bytes(), device.arena_bytes()},
+      .host = Footprint(usage.step, host.step),
+      .device = device_usage_ ? Footprint(device_usage_->step, device.step) : Footprint(),
+      .host_curve = memory_curve(usage.step, host.step),
+      .device_curve =
+          device_usage_ ? memory_curve(device_usage_->step, device.step) : MemoryCurve()};
 }
 
 }  // namespace tiercel

@@ -17,6 +17,8 @@ struct RunPrograms {
   /// Any of these may run between two steps. Each leaves all state at the homes that the step
   /// chose.
   std::vector<std::shared_ptr<const Program>> interludes;
+  /// The last so many of those are the preludes of every step, which each run this often.
+  std::vector<int64_t> prelude_runs;
 };
 
 struct RunSchedules {
@@ -56,6 +58,8 @@ class RecipePlacer {
   int64_t smallest_device_bytes() const;
   /// Given a device arena that is at least the smallest.
   int64_t smallest_host_bytes(int64_t device_bytes) const;
+  /// Both at once, and far more quickly, for a device that keeps nothing.
+  Arenas smallest_arenas() const;
 
   /// Of the fastest tier.
   int64_t working_set_bytes() const;
@@ -66,12 +70,18 @@ class RecipePlacer {
   /// Nothing if the step does not fit.
   std::optional<PlacedStep> place_step(const Arenas& arenas, const Windows& windows) const;
 
+  /// Nothing if the run does not fit.
+  std::optional<RunSchedules> place_run(const Arenas& arenas, const Windows& windows) const;
   /// For windows that fit.
-  RunSchedules schedules(const Arenas& arenas, const Windows& windows) const;
+  RunSchedules schedules(const Arenas& arenas, const Windows& windows) const {
+    return place_run(arenas, windows).value();
+  }
 
  private:
   std::optional<RunPlacement> place_on_device(int64_t arena_bytes, int64_t window_bytes) const;
   RunUsage host_usage(const RunPlacement& device) const;
+  size_t first_prelude() const;
+  StepSchedules step_schedules(const RunPlacement& host, const RunPlacement& device) const;
 
   RunPrograms programs_;
   std::optional<RunUsage> device_usage_;

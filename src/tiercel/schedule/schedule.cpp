@@ -222,7 +222,9 @@ const Schedule& StepSchedules::of_group(int64_t group) const {
 
 int64_t StepSchedules::traffic_bytes(Queue which) const {
   int64_t bytes = 0;
-  for (const auto& [schedule, runs] : parts) bytes += runs * schedule.traffic_bytes(which);
+  for (const std::vector<Part>* list : {&preludes, &parts}) {
+    for (const auto& [schedule, runs] : *list) bytes += runs * schedule.traffic_bytes(which);
+  }
   return bytes;
 }
 

@@ -74,12 +74,14 @@ struct StepSchedules {
     int64_t runs = 1;
   };
   std::vector<Part> parts;
+  /// What runs before the groups, if anything. The first then applies the pending update.
+  std::vector<Part> preludes;
 
   const Program& program() const { return *first().program; }
   const Schedule& first() const { return parts.front().schedule; }
   const Schedule& last() const { return parts.back().schedule; }
   const Schedule& of_group(int64_t group) const;
-  /// Over all groups.
+  /// Over the preludes and all groups.
   int64_t traffic_bytes(Queue which) const;
 };
 

@@ -59,29 +59,17 @@ RankTrainer::RankTrainer(const Settings& settings, const Hardware& hardware, con
                 settings.batches.row_length, hardware.device != nullptr, settings.fill},
                pins, ports_, hardware.job) {}
 
-bool RankTrainer::has_router_loss() const {
-  return decoder_.routers().layers > 0 && settings_.model.router_loss > 0;
-}
-
 RunPorts RankTrainer::make_ports() {
   RunPorts ports;
-  if (!scorer_ && !has_router_loss()) return ports;
-  ports.interludes.emplace_back([this](const TrainingJob& job, const Recipe& /*recipe*/) {
-    return make_update_program(job, ports_.step);
-  });
-  if (scorer_) {
-    ports.interludes.emplace_back([this](TrainingJob job, const Recipe& recipe) {
-      if (const auto rows = rows_in_a_group(job, recipe)) {
-        job.batch_rows = scorer_->even_pass_rows(*rows);
-      }
-      return scorer_->program(job, recipe.micro_batch_rows);
-    });
-  }
-  if (has_router_loss()) {
-    ports.interludes.emplace_back([this](const TrainingJob& job, const Recipe& recipe) {
-      return make_census_program(job, recipe.batching(), ports_.step);
-    });
-  }
+  if (!scorer_) return ports;
+  ports.interludes = {[this](const TrainingJob& job, const Recipe& /*recipe*/) {
+                        return make_update_program(job, ports_.step);
+                      },
+                      [this](TrainingJob job, const Recipe& recipe) {
+                        if (const auto rows = rows_in_a_group(job, recipe))
+                          job.batch_rows = scorer_->even_pass_rows(*rows);
+                        return scorer_->program(job, recipe.micro_batch_rows);
+                      }};
   return ports;
 }
 
@@ -125,12 +113,12 @@ std::optional<StepMetrics> RankTrainer::step(const Batches& batches, int64_t ind
     batches.fill(index, {row, row + 1}, buffers);
   };
   const RouterCount& routers = decoder_.routers();
-  const double router_loss = has_router_loss() ? settings_.model.router_loss : 0;
+  const double router_loss = has_router_loss(planner_.job()) ? settings_.model.router_loss : 0;
   if (router_loss > 0) {
     ports_.step.routers.balance =
         static_cast<float>(router_loss * balance_factor(routers, counts.tokens));
   }
-  if (router_loss > 0 && plan_.schedules.step.program().groups() > 1) {
+  if (!plan_.schedules.step.preludes.empty()) {
     take_census(index + 1, [&](double fraction) { poll(kCensusShare * fraction); });
     run_groups(index + 1,
                [&](double fraction) { poll(kCensusShare + (1 - kCensusShare) * fraction); });
@@ -155,15 +143,14 @@ std::optional<StepMetrics> RankTrainer::step(const Batches& batches, int64_t ind
   return metrics;
 }
 
-void RankTrainer::apply_pending_update(const Executor::Poll& poll) {
-  if (ports_.step.pending) {
-    run(plan_.schedules.interludes.front(), 0, [&](double /*fraction*/) { poll(0); });
-  }
+void RankTrainer::apply_pending_update(const Schedule& update, const Executor::Poll& poll) {
+  if (ports_.step.pending) run(update, 0, [&](double /*fraction*/) { poll(0); });
   ports_.step.pending.reset();
 }
 
 void RankTrainer::take_census(int64_t step, const Executor::Poll& poll) {
-  apply_pending_update(poll);
+  const std::vector<StepSchedules::Part>& preludes = plan_.schedules.step.preludes;
+  apply_pending_update(preludes.at(0).schedule, poll);
   ports_.step.routers.loads.assign(decoder_.routers().experts, 0);
   const int64_t groups = groups_with_rows();
   for (int64_t group = 0; group < groups; ++group) {
@@ -172,7 +159,7 @@ void RankTrainer::take_census(int64_t step, const Executor::Poll& poll) {
     const auto in_group = [&](double fraction) {
       poll((static_cast<double>(group) + fraction) / static_cast<double>(groups));
     };
-    run(plan_.schedules.interludes.back(), step, std::cref(in_group), nullptr, &cutter_);
+    run(preludes.at(1).schedule, step, std::cref(in_group), nullptr, &cutter_);
   }
 }
 
@@ -245,7 +232,7 @@ std::optional<Evaluation> RankTrainer::evaluate(const Executor::Poll& poll,
   const Schedule& score = plan_.schedules.interludes.at(1);
   const auto run_pass = [&](const Executor::Poll& in_pass) {
     if (on_any_rank(hardware_.job, cutter_.is_cut() || is_unwanted())) return false;
-    apply_pending_update(in_pass);
+    apply_pending_update(plan_.schedules.interludes.at(0), in_pass);
     run(score, 0, in_pass, nullptr, &cutter_);
     return true;
   };

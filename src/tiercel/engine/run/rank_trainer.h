@@ -63,7 +63,7 @@ class RankTrainer final : public CheckpointSource {
  private:
   void run(const Schedule& schedule, int64_t step, const Executor::Poll& poll,
            StateSink* sink = nullptr, StepCutter* cutter = nullptr);
-  void apply_pending_update(const Executor::Poll& poll);
+  void apply_pending_update(const Schedule& update, const Executor::Poll& poll);
   /// Counts the experts' loads in all groups of the step at hand.
   void take_census(int64_t step, const Executor::Poll& poll);
   void run_groups(int64_t step, const Executor::Poll& poll);
@@ -72,8 +72,7 @@ class RankTrainer final : public CheckpointSource {
   bool is_cut_on_any_rank() const;
   /// Makes the step's update the pending one, or skips it.
   void conclude(StepMetrics& metrics, int64_t steps);
-  bool has_router_loss() const;
-  /// With the interludes that the run needs, in this order: the update, the scores, the census.
+  /// The ports with the programs that evaluation needs, if there is a scorer.
   RunPorts make_ports();
 
   const Settings& settings_;

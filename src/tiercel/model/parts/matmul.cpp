@@ -1,6 +1,22 @@
 #include "tiercel/model/parts/matmul.h"
 
+#include <cmath>
+#include <memory>
+
 namespace tiercel {
+namespace {
+
+/// Gives an operation all the rows of `value`, and tells plans that it touches only a share.
+const Extent* share_of_rows(Program& program, Value value, double share) {
+  const auto extent = std::make_shared<Extent>(Extent{
+      std::llround(std::ceil(share * static_cast<double>(value.expected_rows()))), value.rows});
+  program.count_with([extent, all = value.used_rows] {
+    if (all != nullptr) extent->count = all->count;
+  });
+  return extent.get();
+}
+
+}  // namespace
 
 void multiply(Program& program, const char* name, const Product& product) {
   const int64_t products =
@@ -24,6 +40,17 @@ void multiply(Program& program, const char* name, const Product& product) {
   }
   // The rows of other experts have to survive.
   const bool writes_all = product.transpose_a || product.groups.share == 1;
+  Product own = product;
+  if (product.groups.share < 1) {
+    const Extent* rows = share_of_rows(program, product.a, product.groups.share);
+    own.a.used_rows = rows;
+    if (product.transpose_a) {
+      own.b.used_rows = rows;
+    } else {
+      own.c.used_rows = rows;
+      if (own.addend) own.addend.used_rows = rows;
+    }
+  }
   program.compute(
       work,
       [with](Backend& backend, Tensor a, Tensor b, Tensor bias, Tensor addend, Tensor c,
@@ -31,8 +58,8 @@ void multiply(Program& program, const char* name, const Product& product) {
         if (a.rows == 0) return backend.zero(c);
         backend.grouped_matmul({with(a, b, bias, addend, c), offsets});
       },
-      in(product.a), in(product.b), in(product.bias), in(product.addend),
-      writes_all ? out(product.c) : inout(product.c), in(product.groups.offsets));
+      in(own.a), in(own.b), in(own.bias), in(own.addend), writes_all ? out(own.c) : inout(own.c),
+      in(own.groups.offsets));
 }
 
 }  // namespace tiercel

@@ -13,6 +13,9 @@ constexpr int64_t kFewestTilesInModel = 32;
 constexpr int64_t kMostTileRows = 4096;
 constexpr int64_t kFewestTileRows = 16;
 constexpr int64_t kTileRowAlignment = 64;
+constexpr int64_t kTilesOfAllExperts = 512;
+/// Its update has to fit in memory, and takes up to 4 GiB.
+constexpr int64_t kLargestTileOfExperts = int64_t{1} << 28;
 
 /// The blocks that cover some `rows` of the stack that `parts` form.
 std::vector<TensorBlock> stacked_blocks(const std::vector<TensorRows>& parts, Range rows,
@@ -44,7 +47,15 @@ Range tile_rows(int64_t rows, int64_t tiles, int64_t index) {
 
 int64_t tile_values_of(const ModelConfig& config) {
   if (config.tile_values > 0) return config.tile_values;
-  return std::min(parameter_count(config) / kFewestTilesInModel, kMostTileRows * config.hidden);
+  return std::max(
+      std::min(parameter_count(config) / kFewestTilesInModel, kMostTileRows * config.hidden),
+      tile_values_for_experts(config));
+}
+
+int64_t tile_values_for_experts(const ModelConfig& config) {
+  std::vector<TensorSpec> tensors = tensors_of(config);
+  std::erase_if(tensors, [](const TensorSpec& tensor) { return tensor.experts == 0; });
+  return std::min(value_count(tensors) / kTilesOfAllExperts, kLargestTileOfExperts);
 }
 
 int64_t Parameter::rows() const {

@@ -69,6 +69,8 @@ struct ExpertTile {
 
 /// The most values in a tile: what the configuration says, or else what suits the model.
 int64_t tile_values_of(const ModelConfig& config);
+/// The fewest that suit its experts. Huge stacks in small tiles take too many operations to plan.
+int64_t tile_values_for_experts(const ModelConfig& config);
 
 /// Collects the parameters of a rank as its blocks are built.
 class ParameterTable {

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <bit>
 #include <cmath>
+#include <functional>
 #include <future>
 
 #include "tiercel/core/host.h"
@@ -27,6 +28,28 @@ constexpr Effort kAdviceEffort{.descending = 25'000};
 /// Rounded up to two significant bits, as memory is sold.
 int64_t round_size(int64_t bytes) {
   return round_up(bytes, std::max<int64_t>(kMiB, std::bit_floor(static_cast<uint64_t>(bytes)) / 2));
+}
+
+void run_side_by_side(const std::vector<std::function<void()>>& tasks) {
+  std::atomic<size_t> next = 0;
+  std::atomic<bool> is_unwanted = false;
+  const auto work = [&] {
+    const InterruptionScope scope([&] {
+      if (is_unwanted) throw RunError("planning was given up");
+    });
+    for (size_t index = next++; index < tasks.size(); index = next++) tasks[index]();
+  };
+  std::vector<std::future<void>> workers(std::min(usable_cores(), kMostThreads));
+  for (auto& worker : workers) worker = std::async(std::launch::async, work);
+  try {
+    for (auto& worker : workers) {
+      while (worker.wait_for(kTimeBetweenPolls) != std::future_status::ready) check_interruption();
+      worker.get();
+    }
+  } catch (...) {
+    is_unwanted = true;
+    throw;
+  }
 }
 
 /// What an alternative may change.
@@ -79,37 +102,22 @@ class Adviser {
 
   void cost_cases() {
     questions_.push_back({.changed = base_});
-    std::atomic<size_t> next = 0;
-    std::atomic<bool> is_unwanted = false;
-    const auto work = [&] {
-      const InterruptionScope scope([&] {
-        if (is_unwanted) throw RunError("planning was given up");
+    std::vector<std::function<void()>> tasks{
+        [this] { outlook_.hiding_batch = find_hiding_batch(job_, options_); },
+        [this] { weigh_experts_in_place(); }};
+    for (Question& question : questions_) {
+      tasks.emplace_back([this, &question] {
+        const Case& one = question.changed;
+        question.cost =
+            estimate(one.shape, one.pins, one.room, one.machine, options_, *make_single_process())
+                .cost;
       });
-      const auto alone = make_single_process();
-      for (size_t index = next++; index < questions_.size(); index = next++) {
-        const Case& one = questions_[index].changed;
-        questions_[index].cost =
-            estimate(one.shape, one.pins, one.room, one.machine, options_, *alone).cost;
-      }
-    };
-    std::vector<std::future<void>> workers(std::min(usable_cores(), kMostThreads));
-    for (auto& worker : workers) worker = std::async(std::launch::async, work);
-    try {
-      for (auto& worker : workers) {
-        while (worker.wait_for(kTimeBetweenPolls) != std::future_status::ready)
-          check_interruption();
-        worker.get();
-      }
-    } catch (...) {
-      is_unwanted = true;
-      throw;
     }
+    run_side_by_side(tasks);
 
     const StepCost& base = questions_.back().cost;
     for (auto& [list, answer, changed, cost] : questions_) {
-      // Beyond ten times, the weight is that of storage which is not there.
-      const bool fits = cost.weighted_seconds < 10 * cost.seconds;
-      if (list == nullptr || !fits || !std::isfinite(base.seconds)) continue;
+      if (list == nullptr || !cost.fits() || !std::isfinite(base.seconds)) continue;
       const double tokens = static_cast<double>(changed.shape.batch_rows) /
                             static_cast<double>(base_.shape.batch_rows);
       answer.speedup = tokens * base.seconds / cost.seconds;
@@ -119,6 +127,18 @@ class Adviser {
       }
       list->push_back(answer);
     }
+  }
+
+  void weigh_experts_in_place() {
+    const auto own = std::ranges::find(job_.grids, base_.shape.grid.shape, &CostedGrid::shape);
+    if (own == job_.grids.end()) return;
+    auto sketched = sketch_experts_in_place(job_.shape, job_.room, job_.machine, job_.pins);
+    if (!sketched) return;
+    // Sketches compare with each other, and not with a plan.
+    for (CostedGrid* grid : {&sketched->bounded, &sketched->exact}) {
+      grid->seconds *= job_.plan.step_seconds / own->seconds;
+    }
+    outlook_.experts_in_place = sketched;
   }
 
   void add_other_grids() {
@@ -161,7 +181,9 @@ class Adviser {
     if (recipe.group > 1) add_other_group(recipe.group / 2);
     if (step_.program().groups() > 1) add_other_group(2 * recipe.group);
     const int64_t size = size_of(base_.shape.precision);
-    const int64_t bytes = round_size(size * other_tile_sizes(base_.shape).front());
+    const std::vector<int64_t> tile_sizes = other_tile_sizes(base_.shape);
+    if (tile_sizes.empty()) return;
+    const int64_t bytes = round_size(size * tile_sizes.front());
     if (bytes >= size * tile_values_of(base_.shape.model)) return;
     add(list, fmt::format("--chunk-size {}MiB", bytes / kMiB),
         [&](Case& one) { one.shape.model.tile_values = bytes / size; });

@@ -1,8 +1,11 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "tiercel/plan/forecast/experts_in_place.h"
+#include "tiercel/plan/forecast/hiding_batch.h"
 #include "tiercel/plan/search/layout_search.h"
 
 namespace tiercel {
@@ -28,6 +31,8 @@ struct PlannedJob {
 struct Outlook {
   std::vector<Alternative> runners_up;  ///< What the planner could have chosen, the fastest first.
   std::vector<Alternative> advice;      ///< What only the user can change, the most helpful first.
+  std::optional<HidingBatch> hiding_batch;
+  std::optional<ExpertsInPlace> experts_in_place;  ///< Its seconds compare with the plan's.
 };
 
 /// Plans each alternative anew, in miniature.

@@ -58,13 +58,21 @@ Json recipe_json(const Plan& plan) {
 /// Of all ranks. The first has the most rows, so the others' work is scaled from its own.
 double step_flops(const PlanRecord& record) {
   double flops = 0;
-  const Program& program = record.plan.schedules.step.program();
-  for (const Operation& operation : program.operations()) {
-    flops += static_cast<double>(program.runs_of(operation)) * operation.work.flops;
-  }
+  const auto add = [&](const Program& program, int64_t times) {
+    for (const Operation& operation : program.operations()) {
+      flops += static_cast<double>(times * program.runs_of(operation)) * operation.work.flops;
+    }
+  };
+  const StepSchedules& step = record.plan.schedules.step;
+  add(step.program(), 1);
+  for (const auto& [schedule, runs] : step.preludes) add(*schedule.program, runs);
   const Grid& grid = record.shape.grid;
   return flops * grid.stride(Axis::z) * static_cast<double>(record.shape.batch_rows) /
          static_cast<double>(grid.batch_share(record.shape.batch_rows).size());
+}
+
+Json grid_json(const CostedGrid& grid, const RunPlan& report) {
+  return {{"grid", grid.shape}, {"speedup", report.step_seconds / grid.seconds}};
 }
 
 Json alternatives_json(const std::vector<Alternative>& list, const RunPlan& report) {
@@ -94,6 +102,7 @@ std::string PlanRecord::json(const Outlook* outlook) const {
            {"cluster", cluster.empty() ? Json() : Json(cluster)},
            {"family", report.family},
            {"parameters", report.parameters},
+           {"active_parameters", report.active_parameters},
            {"adapter_parameters", report.adapter_parameters},
            {"layers", report.layers},
            {"steps", report.steps},
@@ -154,6 +163,16 @@ std::string PlanRecord::json(const Outlook* outlook) const {
   if (outlook != nullptr) {
     all["runners_up"] = alternatives_json(outlook->runners_up, report);
     all["advice"] = alternatives_json(outlook->advice, report);
+    if (const auto& batch = outlook->hiding_batch) {
+      all["larger_batch"] = {{"batch_size", batch->rows},
+                             {"hides_traffic", batch->hides()},
+                             {"waiting_share", batch->waiting_share},
+                             {"speedup", batch->speedup}};
+    }
+    if (const auto& experts = outlook->experts_in_place) {
+      all["experts_in_place"] = {{"bounded", grid_json(experts->bounded, report)},
+                                 {"exact", grid_json(experts->exact, report)}};
+    }
     all["charts"] = charts_json(plan.schedules, machine);
   }
   // A folder's name need not be UTF-8.

@@ -42,8 +42,11 @@ void report_defaults(const Settings& settings, RunPlan& report) {
   }
   add(chosen.rate, "lr", fmt::format("--lr {}", report.lr));
   add(chosen.warmup, "warmup", fmt::format("--warmup {}", report.warmup));
-  explain(fmt::format("{}{} and {}", report.adapter_parameters > 0 ? "LoRA on " : "",
-                      with_noun(report.parameters, "parameter"), with_noun(report.steps, "step")));
+  const bool all_are_active = report.active_parameters == report.parameters;
+  explain(fmt::format(
+      "{}{} and {}", report.adapter_parameters > 0 ? "LoRA on " : "",
+      with_noun(report.active_parameters, all_are_active ? "parameter" : "active parameter"),
+      with_noun(report.steps, "step")));
   if (chosen.router_loss) report.defaults.emplace_back("router_loss");
 }
 
@@ -71,6 +74,7 @@ S3Traffic estimate_s3_traffic(const RunSchedules& schedules, int64_t steps, int 
     }
   };
   add(schedules.load, 1);
+  for (const auto& [schedule, runs] : schedules.step.preludes) add(schedule, runs * steps);
   for (const auto& [schedule, runs] : schedules.step.parts) add(schedule, runs * steps);
   return traffic;
 }
@@ -91,6 +95,7 @@ RunPlan report_ranks(Communicator& job, const Settings& settings, const Budgeted
   RunPlan report{
       .family = settings.model.family,
       .parameters = parameter_count(settings.model),
+      .active_parameters = active_parameter_count(settings.model),
       .adapter_parameters = adapter_parameter_count(settings.model),
       .steps = steps,
       .seq_len = settings.batches.row_length,

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "tiercel/comm/agreement.h"
+#include "tiercel/passes/census_program.h"
 #include "tiercel/plan/search/estimate.h"
 
 namespace tiercel {
@@ -22,6 +23,11 @@ constexpr Effort kEffortForAnotherGroup{.descending = 20'000};
 
 /// Whether a step has so few rows that one group is the usual thing.
 bool has_few_rows(const TrainingJob& job) { return job.largest_layout({}).rows <= kUsualGroupRows; }
+
+/// One group needs no census, and no room for sums, which ranks hold whole and not in shares.
+bool gains_from_one_group(const TrainingJob& job) {
+  return job.decoder.grid().ranks() > 1 || has_router_loss(job);
+}
 
 class BatchingChooser {
  public:
@@ -94,9 +100,9 @@ class BatchingChooser {
       idle = gains(planner_.effective({rows, group})) ? 0 : idle + 1;
     }
     gains(usual.batching);
-    // One group needs no room for sums, which ranks hold whole and not in shares.
-    const bool shares_state = planner_.job().decoder.grid().ranks() > 1;
-    if (whole.group <= (shares_state ? kLargestPlannedGroup : kUsualGroupRows)) gains(whole);
+    const int64_t most =
+        gains_from_one_group(planner_.job()) ? kLargestPlannedGroup : kUsualGroupRows;
+    if (whole.group <= most) gains(whole);
     return tried;
   }
 
@@ -165,9 +171,8 @@ std::optional<Batching> resident_batching(const Planner& planner, const Batching
   Batching batching = usual;
   if (!planner.pins().group && !has_few_rows(job)) {
     batching = planner.effective({usual.micro_batch_rows, 1});
-    // Ranks have collectives to hide, in the first group and the last.
-    if (job.largest_layout(batching).groups > 1 && job.decoder.grid().ranks() > 1)
-      return std::nullopt;
+    // Ranks also have collectives to hide, in the first group and the last.
+    if (job.largest_layout(batching).groups > 1 && gains_from_one_group(job)) return std::nullopt;
   }
   return planner.spills(batching, arenas) ? std::nullopt : std::optional(batching);
 }

@@ -15,13 +15,25 @@ int64_t times(double factor, int64_t count) {
   return static_cast<int64_t>(std::min(factor * static_cast<double>(count), 0x1p62));
 }
 
-double values_in_layers(const ModelConfig& model) {
-  int64_t values = 0;
-  for (int layer = 0; layer < std::ssize(model.layers); ++layer) {
-    values += value_count(tensors_of_layer(model, layer));
-  }
-  return static_cast<double>(values);
+int64_t active_values_in(const TensorSpec& tensor) {
+  const int64_t values = tensor.shape.rows * tensor.shape.cols;
+  return tensor.experts > 0 ? values / tensor.experts * tensor.chosen_experts : values;
 }
+
+/// Memory and traffic follow all of them, and arithmetic the active ones.
+struct ValuesInLayers {
+  double all = 0;
+  double active = 0;
+
+  explicit ValuesInLayers(const ModelConfig& model) {
+    for (int layer = 0; layer < std::ssize(model.layers); ++layer) {
+      for (const TensorSpec& tensor : tensors_of_layer(model, layer)) {
+        all += static_cast<double>(tensor.shape.rows * tensor.shape.cols);
+        active += static_cast<double>(active_values_in(tensor));
+      }
+    }
+  }
+};
 
 /// The memory of one tier in a miniature. The work at hand takes as much as in the whole job, so
 /// only what lies beyond that shrinks.
@@ -53,15 +65,19 @@ int64_t miniature_layers(int64_t layers, int64_t step_operations) {
 Found estimate(const JobShape& shape, const Pins& pins, const Arenas& arenas,
                const Machine& machine, const EstimateOptions& options, Communicator& ranks) {
   JobShape small = shape.with_fewer_layers(options.layers);
-  const double ratio = values_in_layers(small.model) / values_in_layers(shape.model);
+  const ValuesInLayers in_small(small.model);
+  const ValuesInLayers in_whole(shape.model);
+  const double ratio = in_small.all / in_whole.all;
+  const double active_ratio = in_small.active / in_whole.active;
   const int64_t vocabulary = shape.model.vocabulary;
   small.model.vocabulary = std::min(
-      vocabulary, std::max(times(ratio, vocabulary), kFewestIdsPerRank * shape.grid.size(Axis::x)));
+      vocabulary,
+      std::max(times(active_ratio, vocabulary), kFewestIdsPerRank * shape.grid.size(Axis::x)));
   PaperJob paper(small);
   const Planner planner(paper.job(), pins, paper.ports(), ranks);
-  const int64_t smallest_device = planner.smallest_device_bytes();
-  if (on_any_rank(ranks, smallest_device > arenas.device_bytes)) return {};
-  const int64_t smallest_host = shape.has_device ? planner.smallest_host_bytes(smallest_device) : 0;
+  const Arenas smallest = shape.has_device ? planner.smallest_arenas() : Arenas{};
+  if (on_any_rank(ranks, smallest.device_bytes > arenas.device_bytes)) return {};
+  const int64_t smallest_host = smallest.host_bytes;
   Machine small_machine = machine;
   small_machine.storage.capacity_bytes = times(ratio, machine.storage.capacity_bytes);
 
@@ -81,9 +97,12 @@ Found estimate(const JobShape& shape, const Pins& pins, const Arenas& arenas,
   Found found =
       search({space, std::bind_front(&Planner::programs, &planner), cost, small_machine, ranks},
              options.start ? space.nearest(*options.start) : space.prefetching(), options.effort);
-  found.cost.seconds /= ratio;
-  found.cost.weighted_seconds /= ratio;
-  found.cost.written_bytes = times(1 / ratio, found.cost.written_bytes);
+  StepCost& whole = found.cost;
+  const double correction = whole.busy_seconds / active_ratio - whole.busy_seconds / ratio;
+  whole.seconds = whole.seconds / ratio + correction;
+  whole.weighted_seconds = whole.weighted_seconds / ratio + correction;
+  whole.busy_seconds /= active_ratio;
+  whole.written_bytes = times(1 / ratio, whole.written_bytes);
   return found;
 }
 

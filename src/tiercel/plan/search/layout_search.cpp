@@ -28,6 +28,11 @@ bool is_neighbour(const GridShape& from, const GridShape& to) {
   return changed == 2 && (prime || factor == kFarthestMove);
 }
 
+/// Whether its tiles are already a compromise between the number of operations and memory.
+bool has_grown_tiles(const ModelConfig& model) {
+  return tile_values_for_experts(model) >= tile_values_of(model);
+}
+
 }  // namespace
 
 std::vector<GridShape> possible_grids(int ranks, const GridLimits& limits) {
@@ -92,27 +97,31 @@ std::vector<CostedGrid> rank_grids(const JobShape& shape, const Arenas& arenas,
   std::vector<GridShape> grids = possible_grids(shape);
   // The job's own may leave some ranks without rows.
   if (std::ranges::count(grids, shape.grid.shape) == 0) grids.push_back(shape.grid.shape);
+  JobShape changed = shape;
+  changed.model.tile_values = tile_values_of(shape.model);
   return search_grids(grids, shape.grid.shape, machine.network.ranks_per_host,
                       [&](const GridShape& grid) {
-                        JobShape changed = shape;
                         changed.grid = {grid};
                         return sketch_seconds(changed, arenas, machine, pins);
                       });
 }
 
 std::vector<int64_t> other_tile_sizes(const JobShape& shape) {
+  if (has_grown_tiles(shape.model)) return {};
   const int64_t usual = tile_values_of(shape.model);
   return {ceil_div(usual, 4), 4 * usual};
 }
 
 int64_t fastest_tile_size(const JobShape& shape, const Arenas& arenas, const Machine& machine) {
+  const std::vector<int64_t> others = other_tile_sizes(shape);
+  if (others.empty()) return tile_values_of(shape.model);
   const auto alone = make_single_process();
   EstimateOptions options{.effort = {}};
   const Found usual = estimate(shape, {}, arenas, machine, options, *alone);
   options.start = usual.setting;
   int64_t best = tile_values_of(shape.model);
   double to_beat = usual.cost.weighted_seconds / kClearWin;
-  for (const int64_t values : other_tile_sizes(shape)) {
+  for (const int64_t values : others) {
     JobShape changed = shape;
     changed.model.tile_values = values;
     const Found found = estimate(changed, {}, arenas, machine, options, *alone);

@@ -35,7 +35,7 @@ std::vector<CostedGrid> search_grids(const std::vector<GridShape>& possible, con
 std::vector<CostedGrid> rank_grids(const JobShape& shape, const Arenas& arenas,
                                    const Machine& machine, const Pins& pins = {});
 
-/// The other sizes of a tile that are worth trying, in values.
+/// The other sizes of a tile that are worth trying, in values: the smallest first.
 std::vector<int64_t> other_tile_sizes(const JobShape& shape);
 int64_t fastest_tile_size(const JobShape& shape, const Arenas& arenas, const Machine& machine);
 

@@ -6,6 +6,9 @@
 
 #include "tiercel/comm/agreement.h"
 #include "tiercel/machine/simulator.h"
+#include "tiercel/model/tensors.h"
+#include "tiercel/passes/census_program.h"
+#include "tiercel/passes/score_program.h"
 #include "tiercel/plan/search/estimate.h"
 
 namespace tiercel {
@@ -19,8 +22,25 @@ constexpr int64_t kBookkeepingBytesPerOperation = 2048;
 constexpr int64_t kAmpleBookkeepingBytes = int64_t{32} << 20;
 /// A miniature only has to find a good start.
 constexpr int64_t kMostMiniatureEffort = 60'000;
+constexpr int64_t kLongStepOperations = 100'000;  ///< Over both tiers.
+constexpr int64_t kTokensOnHost = 2048;
+constexpr int64_t kTokensOnDevice = 16384;
+/// An expert gets a small part of a micro-batch, and wants about so many tokens.
+constexpr int64_t kExpertTokensOnHost = 512;
+constexpr int64_t kExpertTokensOnDevice = 1024;
+constexpr int64_t kMostTokensAtOnce = 32768;
 
 }  // namespace
+
+int64_t micro_batch_tokens(const ModelConfig& model, bool has_device) {
+  int64_t tokens = has_device ? kTokensOnDevice : kTokensOnHost;
+  const int64_t for_one = has_device ? kExpertTokensOnDevice : kExpertTokensOnHost;
+  for (const TensorSpec& tensor : tensors_of(model)) {
+    if (tensor.experts == 0) continue;
+    tokens = std::max(tokens, for_one * tensor.experts / tensor.chosen_experts);
+  }
+  return std::min(tokens, kMostTokensAtOnce);
+}
 
 Planner::Planner(const TrainingJob& job, const Pins& pins, RunPorts& ports, Communicator& ranks)
     : job_(job), pins_(pins), ports_(ports), ranks_(ranks) {
@@ -42,6 +62,12 @@ RunPrograms Planner::programs(const Recipe& recipe) const {
   for (const auto& write : ports_.interludes) {
     run.interludes.push_back(std::make_shared<Program>(write(job, recipe)));
   }
+  if (const int64_t groups = run.step->groups(); groups > 1 && has_router_loss(job)) {
+    run.interludes.push_back(std::make_shared<Program>(make_update_program(job, ports_.step)));
+    run.interludes.push_back(
+        std::make_shared<Program>(make_census_program(job, recipe.batching(), ports_.step)));
+    run.prelude_runs = {1, groups};
+  }
   return run;
 }
 
@@ -60,6 +86,10 @@ int64_t Planner::operations_in_step(int64_t micro_batches) const {
   int64_t count = std::ssize(make_step_program(sample, longest, ports_.step).operations());
   for (const auto& write : ports_.interludes)
     count += std::ssize(write(sample, longest).operations());
+  if (has_router_loss(job_)) {
+    count += std::ssize(make_update_program(sample, ports_.step).operations()) +
+             std::ssize(make_census_program(sample, longest.batching(), ports_.step).operations());
+  }
   return std::ranges::max(from_all_ranks(ranks_, count));
 }
 
@@ -94,7 +124,7 @@ Batching Planner::usual_batching(int64_t micro_batch_rows) const {
 
 void Planner::bound_micro_batch() {
   const int64_t batch_rows = job_.largest_layout({}).rows;
-  const int64_t tokens = micro_batch_tokens(job_.has_device);
+  const int64_t tokens = micro_batch_tokens(job_.decoder.config(), job_.has_device);
   most_rows_ =
       pins_.micro_batch_rows.value_or(std::clamp<int64_t>(tokens / job_.row_length, 1, batch_rows));
   fewest_rows_ = pins_.micro_batch_rows.value_or(1);
@@ -118,6 +148,10 @@ int64_t Planner::smallest_device_bytes() const {
 int64_t Planner::smallest_host_bytes(int64_t device_bytes) const {
   return RecipePlacer(leanest_programs(usual_batching(fewest_rows_)))
       .smallest_host_bytes(device_bytes);
+}
+
+Arenas Planner::smallest_arenas() const {
+  return RecipePlacer(leanest_programs(usual_batching(fewest_rows_))).smallest_arenas();
 }
 
 bool Planner::has_room(RunPrograms programs, int64_t times, const Arenas& arenas) const {
@@ -166,41 +200,52 @@ bool Planner::spills(const Batching& batching, const Arenas& arenas) const {
                   !RecipePlacer(std::move(fastest)).stays_resident(room));
 }
 
-Found Planner::search_settings(const SearchSpace& space, const Arenas& arenas,
+Setting Planner::first_setting(const SearchSpace& space, const Arenas& arenas,
                                const Machine& machine, const Effort& effort) const {
-  Setting start = space.prefetching();
-  const Batching batching = space.recipe(start).batching();
-  if (const int64_t layers = layers_in_miniature(batching);
-      layers < std::ssize(job_.decoder.config().layers)) {
-    start = space.nearest(
-        estimate(JobShape::of(job_), pins_.pinned_to(batching), arenas, machine,
-                 {.layers = layers, .effort = {std::min(effort.descending, kMostMiniatureEffort)}},
-                 ranks_)
-            .setting);
-  }
-  const auto cost = [&](const RecipePlacer& placer, const Setting& setting) {
-    return step_cost(placer, arenas, SearchSpace::windows(setting, arenas), machine);
-  };
-  return search({space, std::bind_front(&Planner::programs, this), cost, machine, ranks_}, start,
-                effort);
+  const Batching batching = space.recipe(space.prefetching()).batching();
+  const int64_t layers = layers_in_miniature(batching);
+  if (layers >= std::ssize(job_.decoder.config().layers)) return space.prefetching();
+  return space.nearest(
+      estimate(JobShape::of(job_), pins_.pinned_to(batching), arenas, machine,
+               {.layers = layers, .effort = {std::min(effort.descending, kMostMiniatureEffort)}},
+               ranks_)
+          .setting);
+}
+
+std::optional<Plan> Planner::plan_with(const SearchSpace& space, const Setting& setting,
+                                       const Arenas& arenas, const Machine& machine) const {
+  Plan plan{.recipe = space.recipe(setting),
+            .setting = setting,
+            .windows = SearchSpace::windows(setting, arenas)};
+  std::optional<RunSchedules> schedules =
+      RecipePlacer(programs(plan.recipe)).place_run(arenas, plan.windows);
+  if (on_any_rank(ranks_, !schedules)) return std::nullopt;
+  plan.schedules = std::move(schedules).value();
+  plan.step_seconds =
+      std::ranges::max(from_all_ranks(ranks_, simulate(plan.schedules.step, machine).seconds));
+  return plan;
 }
 
 Plan Planner::plan(const Batching& batching, const Arenas& arenas, const Machine& machine,
                    const std::optional<Effort>& effort) const {
   const Arenas room = room_for(batching, arenas);
   const SearchSpace space(job_, pins_, effective(batching));
-  Plan plan{.setting = space.fastest()};
-  if (effort) {
-    const Found found = search_settings(space, room, machine, *effort);
-    TIERCEL_ASSERT(std::isfinite(found.cost.weighted_seconds));
-    plan.setting = found.setting;
+  if (!effort) return plan_with(space, space.fastest(), room, machine).value();
+  const Setting start = first_setting(space, room, machine, *effort);
+  // A search of so long a step gets only as far as the frugal setting, which is next to this one.
+  const bool is_long =
+      operations_in_group(batching) * (job_.has_device ? 2 : 1) > kLongStepOperations;
+  if (is_long && start[kRecomputedQuarters] == 4 &&
+      start[kRegatheredQuarters] == space.frugal()[kRegatheredQuarters]) {
+    if (std::optional<Plan> plan = plan_with(space, start, room, machine)) return std::move(*plan);
   }
-  plan.recipe = space.recipe(plan.setting);
-  plan.windows = SearchSpace::windows(plan.setting, room);
-  plan.schedules = RecipePlacer(programs(plan.recipe)).schedules(room, plan.windows);
-  plan.step_seconds =
-      std::ranges::max(from_all_ranks(ranks_, simulate(plan.schedules.step, machine).seconds));
-  return plan;
+  const auto cost = [&](const RecipePlacer& placer, const Setting& setting) {
+    return step_cost(placer, room, SearchSpace::windows(setting, room), machine);
+  };
+  const Found found = search(
+      {space, std::bind_front(&Planner::programs, this), cost, machine, ranks_}, start, *effort);
+  TIERCEL_ASSERT(std::isfinite(found.cost.weighted_seconds));
+  return plan_with(space, found.setting, room, machine).value();
 }
 
 }  // namespace tiercel

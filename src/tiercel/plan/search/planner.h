@@ -17,7 +17,7 @@ struct Plan {
 };
 
 /// Beyond so many tokens at once, matmuls gain nothing.
-constexpr int64_t micro_batch_tokens(bool has_device) { return has_device ? 16384 : 2048; }
+int64_t micro_batch_tokens(const ModelConfig& model, bool has_device);
 
 /// The rows of a group where nothing speaks for more or fewer. Every budget has room for their
 /// schedule.
@@ -41,6 +41,8 @@ class Planner {
   /// The smallest arenas in which the job can run on this rank.
   int64_t smallest_device_bytes() const;
   int64_t smallest_host_bytes(int64_t device_bytes) const;
+  /// As in RecipePlacer.
+  Arenas smallest_arenas() const;
 
   /// The sizes that are open.
   Range micro_batch_rows() const { return {pins_.micro_batch_rows.value_or(1), most_rows_ + 1}; }
@@ -80,8 +82,12 @@ class Planner {
   void bound_micro_batch();
   /// Whether the arenas are `times` the smallest for `programs` on all ranks.
   bool has_room(RunPrograms programs, int64_t times, const Arenas& arenas) const;
-  Found search_settings(const SearchSpace& space, const Arenas& arenas, const Machine& machine,
+  /// Where a search starts: at what suits a miniature, if the job is large.
+  Setting first_setting(const SearchSpace& space, const Arenas& arenas, const Machine& machine,
                         const Effort& effort) const;
+  /// Nothing if the setting does not fit on some rank.
+  std::optional<Plan> plan_with(const SearchSpace& space, const Setting& setting,
+                                const Arenas& arenas, const Machine& machine) const;
 
   TrainingJob job_;
   Pins pins_;

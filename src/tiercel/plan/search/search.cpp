@@ -76,6 +76,7 @@ class Searcher {
     if (!placer_) placer_.emplace(programs_);
     StepCost cost = problem_.cost(*placer_, setting);
     cost.seconds = slowest(cost.seconds);
+    cost.busy_seconds = slowest(cost.busy_seconds);
     cost.weighted_seconds = slowest(cost.weighted_seconds);
     spent_ += operations_;
     if (cost.weighted_seconds < best_.cost.weighted_seconds) best_ = {setting, cost};

@@ -29,13 +29,14 @@ StepCost step_cost(const RecipePlacer& placer, const Arenas& arenas, const Windo
           ? 0
           : Footprint(placed->host_usage, placed->host_placement).total_storage_bytes() -
                 machine.storage.capacity_bytes;
-  const double seconds = simulate(step, machine).seconds;
+  const Duration duration = simulate(step, machine);
+  const double seconds = duration.seconds;
   return {seconds,
           seconds + kHiddenStorageWeight * stored / machine.storage.rates.mixed_bytes_per_second +
               kHiddenCopyWeight * moved(Queue::upload, Queue::download) /
                   machine.copied_bytes_per_second +
               kSecondsPerMissingByte * static_cast<double>(std::max<int64_t>(missing, 0)),
-          step.traffic_bytes(Queue::write)};
+          step.traffic_bytes(Queue::write), duration.busy_seconds};
 }
 
 Windows fastest_windows(const RecipePlacer& placer, const Arenas& arenas, const Machine& machine) {

@@ -21,6 +21,10 @@ struct StepCost {
   /// counts more than any time.
   double weighted_seconds = std::numeric_limits<double>::infinity();
   int64_t written_bytes = 0;  ///< To storage.
+  double busy_seconds = 0;    ///< As in Duration.
+
+  /// Beyond ten times the seconds, the weight is that of storage which is not there.
+  bool fits() const { return weighted_seconds < 10 * seconds; }
 };
 
 /// Places the step, and simulates it at the machine's rates.
