@@ -56,13 +56,13 @@ def _plan(folder: Path, options: dict[str, object]) -> tuple[float, int]:
 
 
 def planning_time(bench: Bench) -> list[Table]:
-    on_ranks = {"ranks": 2048, "batch_size": 15360, "seq_len": ROW_LENGTH}
+    on_ranks: dict[str, object] = {"ranks": 2048, "batch_size": 15360, "seq_len": ROW_LENGTH}
     cases: list[tuple[str, dict[str, object]]] = [
         ("Qwen3-30B-A3B", {"cluster": "h100-server"}),
         ("Qwen3-30B-A3B", {"cluster": "gaming-pc"}),
         ("Qwen3-30B-A3B", {}),
         *(
-            ("DeepSeek-V3", {"cluster": name} | on_ranks)
+            ("DeepSeek-V3", on_ranks | {"cluster": name})
             for name in ("alps", "perlmutter", "frontier")
         ),
     ]

@@ -25,7 +25,6 @@ struct ExpertStacks {
 };
 
 /// Leaves one expert, which gets all the rows: the same arithmetic with next to no weights.
-// NOLINTNEXTLINE(misc-no-recursion): a sum holds a few bodies, and no other sum.
 void take_experts(BlockConfig& block, int64_t hidden, ExpertStacks& stacks) {
   if (const auto* sum = dynamic_cast<const BranchSumConfig*>(block.body.get())) {
     BranchSumConfig changed = *sum;
