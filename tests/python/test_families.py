@@ -36,12 +36,15 @@ from reference import (
 )
 from wordy import greedy, words
 
-# These two have most of what sets a mixture apart, and stand for the others where all go one way.
+# Every mixture is trained. Two stand for the others where all go the same way, and two more add the
+# remaining blocks: a gated shared expert, fused DeltaNets, and experts beside an MLP.
 THOROUGH = [*DENSE, "gpt_oss", "deepseek_v3"]
+DISTINCT = [*THOROUGH, "qwen3_next", "gemma4-experts"]
 for_each_family = pytest.mark.parametrize("family", SETTINGS)
+for_each_block = pytest.mark.parametrize("family", DISTINCT)
 for_most_families = pytest.mark.parametrize("family", THOROUGH)
 
-ON_RANKS = CALM | {"threads": 1, "micro_batch": 1}
+ON_RANKS = CALM | {"threads": 1, "micro_batch": 2}
 BALANCED = {"router_loss": 0.3}
 # A rank has one row, two groups of a row, or a group of two.
 BALANCED_GRIDS = [{"grid": (1, 1, 2, 2)}, {"grid": (2, 1, 2, 1), "group": 1}]
@@ -97,12 +100,15 @@ def grid_runs(case_of, adapter_of, tmp_path_factory):
         run = ON_RANKS | {"model": case_of(family).model, "data": case_of(family).data}
         later = run | {"resume_from": folder / family / "checkpoints/step-000006"}
         run["grid"] = (2, 2, 1, 1)
-        calls[4][family] = run | {"save_every": 6, "keep_checkpoints": 2}
-        calls[4][f"{family}-lora"] = run | {"model": adapter_of(family), "lora": 5, "steps": 2}
+        calls[4][family] = run | {"micro_batch": 4}  # Ranks spend their time on each sum.
+        if family in DISTINCT:
+            calls[4][f"{family}-lora"] = run | {"model": adapter_of(family), "lora": 5, "steps": 2}
         if family in THOROUGH:
+            calls[4][family] = run | {"save_every": 6, "keep_checkpoints": 2}
             calls[3][f"{family}-x"] = later | {"grid": (3, 1, 1, 1)}
             calls[3][f"{family}-z"] = later | {"grid": (1, 1, 3, 1)}
         if family in MIXTURES:
+            run["micro_batch"] = 1
             calls[4][f"{family}-balanced"] = run | BALANCED | next(balanced_grids)
     for ranks, named in calls.items():
         job = {name: call | {"out": folder / name} for name, call in named.items()}
@@ -124,6 +130,8 @@ def test_packed_rows_train_as_their_records_do_one_at_a_time(
     assert min(reference.grad_norms) > CALM["clip"]
     resident = train(case, tmp_path / "resident", micro_batch=3, group=2, recompute="none")
     assert_agree(Run.read(resident), reference)
+    if family not in DISTINCT:
+        return
 
     monkeypatch.setenv("TIERCEL_ARENA", "smallest")
     spilled = train(case, tmp_path / "spilled", micro_batch=3, group=2, recompute="all")
@@ -170,7 +178,7 @@ def test_the_routers_loss_is_that_of_the_whole_step(tmp_path, family, case_of, g
     assert_agree(Run.read(grid_runs / f"{family}-balanced"), reference)
 
 
-@for_each_family
+@for_each_block
 def test_an_adapter_trains_as_in_peft(tmp_path, family, case_of, adapter_of, grid_runs):
     case, start = case_of(family), adapter_of(family)
     reference = train_in_peft(case, start, steps=2)
@@ -188,14 +196,14 @@ def test_a_new_adapter_has_the_tensors_of_all_linear(tmp_path, family, case_of, 
     }
 
 
-@for_each_family
+@for_each_block
 def test_the_merged_model_is_that_of_peft(tmp_path, family, adapter_of):
     merged = load_model(tiercel.merge(adapter_of(family), out=tmp_path / "out"))
     expected = load_adapter(adapter_of(family)).merge_and_unload()
     torch.testing.assert_close(merged.state_dict(), expected.state_dict(), rtol=1e-5, atol=1e-6)
 
 
-@for_each_family
+@for_each_block
 def test_eval_gives_the_loss_of_transformers(family, case_of):
     case = case_of(family)
     with torch.no_grad():
@@ -204,7 +212,7 @@ def test_eval_gives_the_loss_of_transformers(family, case_of):
     assert found.loss == pytest.approx(expected, rel=1e-6)
 
 
-@for_each_family
+@for_each_block
 def test_greedy_tokens_are_those_of_transformers(family, writer_of, monkeypatch):
     model = writer_of(family)
     reference = load_model(model)
