@@ -117,6 +117,7 @@ TEST(Experts, HaveAdaptersThatAgreeOnAGrid) {
   Settings settings = with_adapters(mixtures(DType::f32, 500));
   const TinyRun alone = Scenario().run(settings);
   settings.grid = {2, 2, 2, 1};
+  settings.model.tile_values = 100;  // Cuts the factors too.
   expect_same_steps(run_on_grid(settings, {}).back(), alone);
 }
 

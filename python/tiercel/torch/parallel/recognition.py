@@ -17,10 +17,7 @@ from tiercel.torch.parallel.survey import Survey, is_observed, widths_of
 # The attention of earlier versions has not been tried, so it gets the layout that suits any layer.
 OLDEST_TRANSFORMERS = 5
 # These take the number of heads from the width of their projections.
-_GROUPED_ATTENTION = (
-    *("LlamaAttention", "MistralAttention", "Qwen2Attention", "Qwen3Attention"),
-    *("Glm4MoeAttention", "GraniteMoeAttention", "MixtralAttention", "Qwen3MoeAttention"),
-)
+_GROUPED_ATTENTION = ("LlamaAttention", "MistralAttention", "Qwen2Attention", "Qwen3Attention")
 
 _ELEMENTWISE_MODULES = (
     *(nn.Dropout, nn.ELU, nn.GELU, nn.Hardswish, nn.Identity, nn.LeakyReLU, nn.Mish, nn.ReLU),

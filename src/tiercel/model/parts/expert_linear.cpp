@@ -1,5 +1,6 @@
 #include "tiercel/model/parts/expert_linear.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "tiercel/model/lora.h"
@@ -28,24 +29,30 @@ ExpertLinear::ExpertLinear(ParameterTable& table, const MatrixLayout& layout)
       experts_{0, table.tensors()[layout.parts.front().tensor].experts},
       bias_(opens_ ? table.add_biases({table.for_experts(layout.parts, experts_)}) : std::nullopt),
       tiles_(table.add_experts(layout)),
+      adapter_rank_(table.config().lora.rank),
+      adapter_scale_(table.config().lora.scale()),
       factors_(add_factors(table, layout)) {}
 
-std::optional<ExpertLinear::Factors> ExpertLinear::add_factors(ParameterTable& table,
-                                                               const MatrixLayout& layout) const {
-  const ModelConfig& config = table.config();
+std::vector<ExpertLinear::Factors> ExpertLinear::add_factors(ParameterTable& table,
+                                                             const MatrixLayout& layout) const {
   const TensorId first = layout.parts.front().tensor;
-  if (!is_adapted(config, first)) return {};
-  const int64_t rank = config.lora.rank;
-  const TensorSpec a = factor_of(table.tensors()[first], Factor::a, rank);
-  std::vector<TensorBlock> b_blocks;
-  for (TensorRows part : table.for_experts(layout.parts, experts_)) {
-    TIERCEL_ASSERT(is_adapted(config, part.tensor));
-    part.tensor.factor = Factor::b;
-    b_blocks.push_back({part.tensor, part.rows, {0, rank}});
+  if (!is_adapted(table.config(), first)) return {};
+  const TensorId a = factor_of(table.tensors()[first], Factor::a, adapter_rank_).id;
+  const TensorShape block = table.largest_block(layout);
+  std::vector<Factors> factors;
+  for (const Range run :
+       table.runs_of_experts(experts_.size(), adapter_rank_ * std::max(block.rows, block.cols))) {
+    std::vector<TensorBlock> b_blocks;
+    for (TensorRows part : table.for_experts(layout.parts, run)) {
+      TIERCEL_ASSERT(is_adapted(table.config(), part.tensor));
+      part.tensor.factor = Factor::b;
+      b_blocks.push_back({part.tensor, part.rows, {0, adapter_rank_}});
+    }
+    factors.push_back(
+        {run, table.add_factor({{a, run.scaled(adapter_rank_), layout.cols}}, layout, Factor::a),
+         table.add_factor(std::move(b_blocks), layout, Factor::b)});
   }
-  return Factors{
-      table.add_factor({{a.id, {0, experts_.size() * rank}, layout.cols}}, layout, Factor::a),
-      table.add_factor(std::move(b_blocks), layout, Factor::b), rank, config.lora.scale()};
+  return factors;
 }
 
 RowGroups ExpertLinear::groups(Value offsets, Range experts) const {
@@ -69,29 +76,32 @@ Value ExpertLinear::forward(const Pass& pass, Value x, const RoutedRows& rows) c
               .bias = biases.slice_rows(tile.experts).slice_cols(tile.rows),
               .groups = groups(rows.offsets, tile.experts)});
   }
-  if (factors_) {
-    const Value reduced = reduce(pass, x, rows);
+  const Value reduced = reduce(pass, x, rows);
+  for (const Factors& run : factors_) {
     multiply(program, "expert adapter output",
              {.a = reduced,
-              .b = matrices_for(pass, factors_->b, experts_, rows),
+              .b = matrices_for(pass, run.b, run.experts, rows),
               .c = y,
               .transpose_b = true,
               .addend = y,
-              .groups = {rows.offsets}});
+              .groups = groups(rows.offsets, run.experts)});
   }
   if (opens_) program.all_reduce("sum outputs", Axis::y, y);
   return y;
 }
 
 Value ExpertLinear::reduce(const Pass& pass, Value x, const RoutedRows& rows) const {
-  const Value reduced = pass.program.temporary_like(x, pass.dtype, factors_->rank);
-  multiply(pass.program, "expert adapter input",
-           {.a = x,
-            .b = matrices_for(pass, factors_->a, experts_, rows),
-            .c = reduced,
-            .transpose_b = true,
-            .scale = factors_->scale,
-            .groups = {rows.offsets}});
+  if (factors_.empty()) return {};
+  const Value reduced = pass.program.temporary_like(x, pass.dtype, adapter_rank_);
+  for (const Factors& run : factors_) {
+    multiply(pass.program, "expert adapter input",
+             {.a = x,
+              .b = matrices_for(pass, run.a, run.experts, rows),
+              .c = reduced,
+              .transpose_b = true,
+              .scale = adapter_scale_,
+              .groups = groups(rows.offsets, run.experts)});
+  }
   return reduced;
 }
 
@@ -109,7 +119,7 @@ Value ExpertLinear::backward(const Pass& pass, const MicroBatch& batch, Value x,
               .addend = tile.rows.begin == 0 ? Value{} : sums,
               .groups = own});
   }
-  const Value dreduced = factors_ ? add_adapter_gradient(pass, dy, offsets, sums) : Value{};
+  const Value dreduced = add_adapter_gradient(pass, dy, offsets, sums);
   const Value dx = program.converted(sums, pass.dtype);
   // This sum travels while the weight gradients are multiplied.
   if (!opens_) program.all_reduce("sum input gradients", Axis::y, dx);
@@ -119,19 +129,22 @@ Value ExpertLinear::backward(const Pass& pass, const MicroBatch& batch, Value x,
 
 Value ExpertLinear::add_adapter_gradient(const Pass& pass, Value dy, Value offsets,
                                          Value dx) const {
-  const Value dreduced = pass.program.temporary_like(dy, pass.dtype, factors_->rank);
-  multiply(pass.program, "expert adapter output gradient",
-           {.a = dy,
-            .b = pass.parameters.weights(factors_->b),
-            .c = dreduced,
-            .scale = factors_->scale,
-            .groups = {offsets}});
-  multiply(pass.program, "expert adapter input gradient",
-           {.a = dreduced,
-            .b = pass.parameters.weights(factors_->a),
-            .c = dx,
-            .addend = dx,
-            .groups = {offsets}});
+  if (factors_.empty()) return {};
+  const Value dreduced = pass.program.temporary_like(dy, pass.dtype, adapter_rank_);
+  for (const Factors& run : factors_) {
+    multiply(pass.program, "expert adapter output gradient",
+             {.a = dy,
+              .b = pass.parameters.weights(run.b),
+              .c = dreduced,
+              .scale = adapter_scale_,
+              .groups = groups(offsets, run.experts)});
+    multiply(pass.program, "expert adapter input gradient",
+             {.a = dreduced,
+              .b = pass.parameters.weights(run.a),
+              .c = dx,
+              .addend = dx,
+              .groups = groups(offsets, run.experts)});
+  }
   return dreduced;
 }
 
@@ -144,9 +157,10 @@ void ExpertLinear::add_weight_gradients(const Pass& pass, const MicroBatch& batc
   for (const ExpertTile& tile : tiles_) {
     add(tile.parameter, dy.slice_cols(tile.rows), x, tile.experts);
   }
-  if (factors_) {
-    add(factors_->a, dreduced, x, experts_);
-    add(factors_->b, dy, reduce(pass, x, {.offsets = offsets}), experts_);
+  const Value reduced = reduce(pass, x, {.offsets = offsets});
+  for (const Factors& run : factors_) {
+    add(run.a, dreduced, x, run.experts);
+    add(run.b, dy, reduced, run.experts);
   }
   if (const Value dbiases = bias_ ? pass.parameters.gradient(*bias_) : Value{}) {
     pass.program.compute(

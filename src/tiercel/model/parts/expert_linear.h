@@ -22,19 +22,18 @@ class ExpertLinear {
   Value backward(const Pass& pass, const MicroBatch& batch, Value x, Value offsets, Value dy) const;
 
  private:
-  /// As an Adapter, with an A and a B for each expert. The stacked matrices share the A.
+  /// As in Adapter, with an A and a B for each of some experts. The stacked matrices share the A.
   struct Factors {
+    Range experts;
     ParameterId a = 0;
     ParameterId b = 0;
-    int64_t rank = 0;
-    float scale = 1;
   };
 
   ExpertLinear(ParameterTable& table, const MatrixLayout& layout);
 
-  std::optional<Factors> add_factors(ParameterTable& table, const MatrixLayout& layout) const;
+  std::vector<Factors> add_factors(ParameterTable& table, const MatrixLayout& layout) const;
   RowGroups groups(Value offsets, Range experts) const;
-  /// scale · x · Aᵀ
+  /// scale · x · Aᵀ. Like the next, it gives nothing without an adapter.
   Value reduce(const Pass& pass, Value x, const RoutedRows& rows) const;
   /// Adds the adapter's term to `dx`, and returns the gradient of x · Aᵀ.
   Value add_adapter_gradient(const Pass& pass, Value dy, Value offsets, Value dx) const;
@@ -45,7 +44,9 @@ class ExpertLinear {
   Range experts_;
   std::optional<ParameterId> bias_;
   std::vector<ExpertTile> tiles_;
-  std::optional<Factors> factors_;
+  int64_t adapter_rank_;
+  float adapter_scale_;
+  std::vector<Factors> factors_;  ///< Empty without an adapter.
 };
 
 }  // namespace tiercel

@@ -122,15 +122,20 @@ std::vector<Tile> ParameterTable::add_matrix(const MatrixLayout& layout) {
   return tiles;
 }
 
+std::vector<Range> ParameterTable::runs_of_experts(int64_t experts, int64_t values_of_one) const {
+  const int64_t count = ceil_div(experts, std::max<int64_t>(tile_values_ / values_of_one, 1));
+  std::vector<Range> runs;
+  for (int64_t run = 0; run < count; ++run) runs.push_back(even_part(experts, count, run));
+  return runs;
+}
+
 std::vector<ExpertTile> ParameterTable::add_experts(const MatrixLayout& layout) {
   const int64_t experts = tensors_[layout.parts.front().tensor].experts;
   const TensorShape block = largest_block(layout);
   const int64_t most_rows = std::max(tile_values_ / block.cols, kFewestTileRows);
-  const int64_t runs = ceil_div(experts, std::max<int64_t>(most_rows / block.rows, 1));
   const int64_t cuts = ceil_div(block.rows, most_rows);
   std::vector<ExpertTile> tiles;
-  for (int64_t run = 0; run < runs; ++run) {
-    const Range own = even_part(experts, runs, run);
+  for (const Range own : runs_of_experts(experts, block.rows * block.cols)) {
     const std::vector<TensorRows> parts = for_experts(layout.parts, own);
     for (int64_t cut = 0; cut < cuts; ++cut) {
       const Range rows = tile_rows(stacked_rows(layout.parts), cuts, cut);

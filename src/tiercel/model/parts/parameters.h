@@ -90,6 +90,11 @@ class ParameterTable {
   /// The rank's share of the hidden axis.
   Range hidden() const { return grid_.share(Axis::y, config_.hidden); }
 
+  /// Of the first rank, which has the largest, so that ranks with uneven shares agree on tiles.
+  TensorShape largest_block(const MatrixLayout& layout) const;
+  /// Cuts so many experts into even runs that fit a tile, or else into single ones.
+  std::vector<Range> runs_of_experts(int64_t experts, int64_t values_of_one) const;
+
   /// Cuts a block into tiles, in a way that depends on the model and the grid alone.
   std::vector<Tile> add_matrix(const MatrixLayout& layout);
   /// The same for stacks of experts. The `layout` is that of the first expert.
@@ -109,8 +114,6 @@ class ParameterTable {
   ParameterId add_shared(std::vector<TensorBlock> blocks, Axis shared_on);
 
  private:
-  /// Of the first rank, which has the largest, so that ranks with uneven shares agree on tiles.
-  TensorShape largest_block(const MatrixLayout& layout) const;
   int64_t tile_count(const MatrixLayout& layout) const;
   ParameterId add(Parameter parameter);
 
