@@ -77,13 +77,18 @@ struct RoutingGradients {
 };
 
 /// Gives each choice a row: those of the first expert come first, in the order of their tokens.
-/// A choice that is no expert counts as the nearest one.
+/// Without `ids`, a choice that is no expert counts as the nearest one.
 struct ChoiceOrder {
   Tensor choices;  ///< Contiguous i32, tokens × k, like the next.
   Tensor places;   ///< Written: each choice's row.
   Tensor offsets;  ///< Written, an i32 row: where each expert's rows start, and then their end.
+  /// Optional i32 row with a value for each token. With it, only the experts from `first_expert` on
+  /// that have offsets get rows, and only from tokens whose id is not negative. Any other choice
+  /// has the place -1.
+  Tensor ids;
+  int64_t first_expert = 0;
 
-  auto tensors() { return std::array{&choices, &places, &offsets}; }
+  auto tensors() { return std::array{&choices, &places, &offsets, &ids}; }
 };
 
 /// Each token has k of the rows. A place outside the rows is passed over.

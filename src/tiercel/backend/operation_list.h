@@ -54,11 +54,13 @@ TIERCEL_OPERATION(spread_rows, (const TokenRowMap& map), (map))
 /// Makes each token the optional real `addend`, which may be itself, plus its rows: summed in fp32
 /// in that order, and rounded once.
 TIERCEL_OPERATION(collect_rows, (const TokenRowMap& map, Tensor addend), (map, addend))
-/// Multiplies each row of the real `x`, in place, by its value in the f32 column `weights`.
-TIERCEL_OPERATION(weigh_rows, (Tensor weights, Tensor x), (weights, x))
+/// Multiplies each row of the real `x`, in place, by its value in the f32 column `weights`. Here
+/// and in the next, `row_count` is as in Activation.
+TIERCEL_OPERATION(weigh_rows, (Tensor weights, Tensor x, Tensor row_count), (weights, x, row_count))
 /// Overwrites the f32 column `products` with the dot product of each row of `a` and of `b`, which
 /// have one real dtype.
-TIERCEL_OPERATION(row_products, (Tensor a, Tensor b, Tensor products), (a, b, products))
+TIERCEL_OPERATION(row_products, (Tensor a, Tensor b, Tensor products, Tensor row_count),
+                  (a, b, products, row_count))
 TIERCEL_OPERATION(grouped_matmul, (const GroupedMatmul& operands), (operands))
 /// Adds the column sums of each group of the real `source` to that group's row of the f32 `sums`.
 /// The `offsets` are as in GroupedMatmul.

@@ -143,8 +143,9 @@ struct Activation {
   Tensor x;
   Tensor multiplier;  ///< Optional.
   Clamping clamping;  ///< If it has a limit, it takes the place of `kind`.
+  Tensor row_count;   ///< Optional, one i32: only so many of the first rows are read and written.
 
-  auto tensors() { return std::array{&x, &multiplier}; }
+  auto tensors() { return std::array{&x, &multiplier, &row_count}; }
 };
 
 inline constexpr int64_t kMostTaps = 8;

@@ -34,8 +34,8 @@ double operation_seconds(const Operation& operation, const Grid& grid, const Mac
 
 class Player {
  public:
-  Player(const Schedule& schedule, const Machine& machine, bool updates)
-      : schedule_(schedule), machine_(machine), updates_(updates), grid_(schedule.program->grid()) {
+  Player(const Schedule& schedule, const Machine& machine)
+      : schedule_(schedule), machine_(machine), grid_(schedule.program->grid()) {
     check_interruption();
     note_progress();
     for (const Axis axis : kAxes) {
@@ -56,10 +56,7 @@ class Player {
  private:
   /// How long an entry takes with its resource to itself.
   double seconds_alone(Queue queue, const Entry& entry) const {
-    if (entry.operation != nullptr) {
-      const bool is_idle = !updates_ && entry.operation->phase == Phase::update && computes(queue);
-      return is_idle ? 0 : operation_seconds(*entry.operation, grid_, machine_);
-    }
+    if (entry.operation != nullptr) return operation_seconds(*entry.operation, grid_, machine_);
     if (entry.bytes == 0) return 0;
     const auto bytes = static_cast<double>(entry.bytes);
     if (resource_of(queue) == Resource::gpu_link) {
@@ -137,7 +134,6 @@ class Player {
 
   const Schedule& schedule_;
   const Machine& machine_;
-  bool updates_;  ///< Whether an update is pending. Its state moves either way.
   Grid grid_;
   size_t processor_ = index_of(schedule_.program->has_device() ? Queue::device : Queue::host);
   ByQueue host_load_{};
@@ -164,13 +160,13 @@ double Simulation::storage_seconds() const {
 }
 
 Simulation simulate(const Schedule& schedule, const Machine& machine) {
-  return Player(schedule, machine, true).play();
+  return Player(schedule, machine).play();
 }
 
 Duration simulate(const StepSchedules& step, const Machine& machine) {
   Duration total;
-  const auto add = [&](const StepSchedules::Part& part, bool updates) {
-    const Simulation once = Player(part.schedule, machine, updates).play();
+  const auto add = [&](const StepSchedules::Part& part) {
+    const Simulation once = Player(part.schedule, machine).play();
     const auto runs = static_cast<double>(part.runs);
     total.seconds += runs * once.seconds;
     total.busy_seconds += runs * once.busy_seconds;
@@ -178,8 +174,8 @@ Duration simulate(const StepSchedules& step, const Machine& machine) {
       total.critical_seconds[resource] += runs * once.critical_seconds[resource];
     }
   };
-  for (const StepSchedules::Part& part : step.preludes) add(part, true);
-  for (const StepSchedules::Part& part : step.parts) add(part, step.preludes.empty());
+  for (const StepSchedules::Part& part : step.preludes) add(part);
+  for (const StepSchedules::Part& part : step.parts) add(part);
   return total;
 }
 

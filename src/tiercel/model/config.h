@@ -121,6 +121,9 @@ struct ModelConfig {
   LoraConfig lora;
   /// The most values in a tile of a matrix. 0 leaves that to the model's size.
   int64_t tile_values = 0;
+  /// Whether each rank of Z holds some of the experts whole and is sent their tokens, instead of
+  /// gathering all experts. Z must divide their number.
+  bool experts_in_place = false;
 };
 
 }  // namespace tiercel

@@ -18,6 +18,7 @@ Sharding::Sharding(const Parameter& parameter, const Grid& grid) {
                     parameter.replicated_on.end());
   // With no update to share out, replicas keep their copies and send nothing.
   if (parameter.frozen) candidates = {Axis::z};
+  if (parameter.in_place) std::erase(candidates, Axis::z);
   int64_t owners = 1;
   int64_t index = 0;
   for (const Axis axis : candidates) {

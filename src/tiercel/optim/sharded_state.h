@@ -12,7 +12,7 @@ namespace tiercel {
 
 /// How a parameter's values are divided so that each has one owner on the whole grid. They are
 /// padded with zeros, and cut into equal runs on each of `axes` in turn. A frozen parameter is
-/// cut on Z alone, so each replica owns a copy.
+/// cut on Z alone, so each replica owns a copy. One that stays in place is not cut on Z.
 struct Sharding {
   std::vector<Axis> axes;  ///< Z, D, then the replicated axes, leaving out any of one rank.
   int64_t padded_size = 0;

@@ -73,10 +73,10 @@ void WeightFlow::serve(Request& request) {
     for (auto axis = axes.rbegin(); axis != axes.rend() && *axis != Axis::z; ++axis) {
       gathered.z_part = gather_once(*axis, gathered.z_part);
     }
-    gathered.held = keeps || program_.grid().size(Axis::z) == 1;
+    const bool is_whole = axes.empty() || axes.front() != Axis::z;
+    gathered.held = keeps || is_whole;
     if (gathered.held) {
-      gathered.whole = program_.grid().size(Axis::z) == 1 ? gathered.z_part
-                                                          : gather_once(Axis::z, gathered.z_part);
+      gathered.whole = is_whole ? gathered.z_part : gather_once(Axis::z, gathered.z_part);
     }
     program_.carry(gathered.held ? gathered.whole : gathered.z_part, ChunkKind::weights);
   }

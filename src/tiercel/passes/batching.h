@@ -27,11 +27,12 @@ struct GroupLayout {
   int64_t rows = 0;    ///< Of a group, like the next.
   int64_t micro_batches = 1;
 
-  GroupLayout(const Grid& grid, int64_t batch_rows, const Batching& batching)
+  /// With `alike`, all ranks get micro-batches of the same shapes, so that they can exchange them.
+  GroupLayout(const Grid& grid, int64_t batch_rows, const Batching& batching, bool alike = false)
       : own_rows(grid.batch_share(batch_rows)) {
     const int64_t most_rows = Grid{grid.shape}.batch_share(batch_rows).size();
     groups = ceil_div(ceil_div(most_rows, batching.micro_batch_rows), batching.group);
-    rows = std::max<int64_t>(1, ceil_div(own_rows.size(), groups));
+    rows = std::max<int64_t>(1, ceil_div(alike ? most_rows : own_rows.size(), groups));
     micro_batches = ceil_div(rows, batching.micro_batch_rows);
   }
 

@@ -37,7 +37,8 @@ ShardCollector::ShardCollector(const Decoder& decoder, Communicator& job, ModelW
     : grid_(decoder.grid()), job_(job), writer_(writer), layouts_{decoder.parameters()} {
   if (writer == nullptr || grid_.ranks() == 1) return;
   piece_.resize(kPieceValues);
-  for (int rank = 1; rank < grid_.stride(Axis::z); ++rank) {
+  const Axis first_alike = keeps_experts_in_place(decoder.config(), grid_) ? Axis::d : Axis::z;
+  for (int rank = 1; rank < grid_.stride(first_alike); ++rank) {
     layouts_.push_back(Decoder(decoder.config(), {grid_.shape, rank}).parameters());
   }
 }

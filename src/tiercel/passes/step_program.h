@@ -25,7 +25,8 @@ struct TrainingJob {
     return {lifetime, decoder.grid(), has_device, state.chunks(), groups};
   }
   GroupLayout layout(const Batching& batching) const {
-    return {decoder.grid(), batch_rows, batching};
+    return {decoder.grid(), batch_rows, batching,
+            keeps_experts_in_place(decoder.config(), decoder.grid())};
   }
   /// With the state that suits `batching`. All programs of a run have to be written for it.
   TrainingJob with_state_for(const Batching& batching) const {

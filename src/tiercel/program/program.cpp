@@ -1,6 +1,7 @@
 #include "tiercel/program/program.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "tiercel/core/interruption.h"
 #include "tiercel/core/pages.h"
@@ -61,6 +62,15 @@ Value Program::split_rows(Value value, int64_t parts) {
     count_with([multiple, rows, parts] { multiple->count = rows->count * parts; });
   }
   return split.within(multiple.get());
+}
+
+const Extent* Program::share_of_rows(Value value, double share) {
+  const auto extent = std::make_shared<Extent>(Extent{
+      std::llround(std::ceil(share * static_cast<double>(value.expected_rows()))), value.rows});
+  count_with([extent, all = value.used_rows] {
+    if (all != nullptr) extent->count = all->count;
+  });
+  return extent.get();
 }
 
 const Selection& Program::decide(Value evidence, int64_t parts, int64_t expected,

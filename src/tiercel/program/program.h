@@ -44,8 +44,12 @@ enum class Turn : uint8_t { every, first, last };
 struct GroupRole {
   bool first = true;
   bool last = true;
+  bool updates = true;  ///< False if the pending update has been applied before the step.
 
-  bool runs(Turn turn) const { return turn == Turn::every || (turn == Turn::first ? first : last); }
+  bool runs(Turn turn, Phase phase) const {
+    if (phase == Phase::update && !updates) return false;
+    return turn == Turn::every || (turn == Turn::first ? first : last);
+  }
 };
 
 /// An operation's name, and its arithmetic where that and not memory bounds its speed.
@@ -116,6 +120,10 @@ class Program {
 
   /// A contiguous value with each of its rows cut into so many equal rows.
   Value split_rows(Value value, int64_t parts);
+
+  /// An extent that gives operations all rows of `value`, and tells plans that they touch only a
+  /// share of them.
+  const Extent* share_of_rows(Value value, double share);
 
   /// Has the host find out which of so many parts a run needs, by asking `is_chosen` about each.
   /// That gets the contiguous `evidence`, whose values take 4 bytes. A schedule that fetches none

@@ -118,7 +118,9 @@ std::vector<bool> running_operations(const Program& program, GroupRole role, con
                                      const Placement& device) {
   std::vector<bool> runs;
   runs.reserve(program.operations().size());
-  for (const Operation& operation : program.operations()) runs.push_back(role.runs(operation.turn));
+  for (const Operation& operation : program.operations()) {
+    runs.push_back(role.runs(operation.turn, operation.phase));
+  }
   if (program.selections().empty()) return runs;
   std::set<const Selection*> fetched;
   for (const Placement* placement : {&host, &device}) {

@@ -49,7 +49,8 @@ size_t RecipePlacer::first_prelude() const {
 
 StepSchedules RecipePlacer::step_schedules(const RunPlacement& host,
                                            const RunPlacement& device) const {
-  StepSchedules step = make_step_schedules(programs_.step, host.step, device.step);
+  StepSchedules step =
+      make_step_schedules(programs_.step, host.step, device.step, programs_.prelude_runs.empty());
   for (size_t i = first_prelude(); i < programs_.interludes.size(); ++i) {
     step.preludes.push_back(
         {make_schedule(programs_.interludes[i], host.interludes[i], device.interludes[i]),

@@ -229,13 +229,13 @@ int64_t StepSchedules::traffic_bytes(Queue which) const {
 }
 
 StepSchedules make_step_schedules(const std::shared_ptr<const Program>& program,
-                                  const Placement& host, const Placement& device) {
+                                  const Placement& host, const Placement& device, bool updates) {
   StepSchedules step;
   const auto add = [&](GroupRole role, int64_t runs) {
     step.parts.push_back({make_schedule(program, host, device, false, role), runs});
   };
   const int64_t groups = program->groups();
-  add({.last = groups == 1}, 1);
+  add({.last = groups == 1, .updates = updates}, 1);
   if (groups > 2) add({.first = false, .last = false}, groups - 2);
   if (groups > 1) add({.first = false}, 1);
   return step;

@@ -85,7 +85,9 @@ struct StepSchedules {
   int64_t traffic_bytes(Queue which) const;
 };
 
+/// `updates` is as in GroupRole.
 StepSchedules make_step_schedules(const std::shared_ptr<const Program>& program,
-                                  const Placement& host, const Placement& device);
+                                  const Placement& host, const Placement& device,
+                                  bool updates = true);
 
 }  // namespace tiercel

@@ -231,6 +231,49 @@ TEST_P(Conformance, RowsAreSpreadAndCollected) {
   }
 }
 
+TEST_P(Conformance, RowsPastTheirCountAreLeftAlone) {
+  constexpr int64_t kRows = 19;
+  for (const int32_t count : {kLeastInteger, 0, 7, kMostInteger}) {
+    SCOPED_TRACE(count);
+    const Tensor row_count = integers({count});
+    const Tensor x = normal(DType::f32, kRows, 21);
+    const Tensor dy = normal(DType::f32, kRows, x.cols);
+    const Tensor y = normal(DType::f32, kRows, x.cols);
+    const Tensor weights = normal(DType::f32, kRows, 1);
+    const Tensor products = normal(DType::f32, kRows, 1);
+    Values weighed(y);
+    Values dots(products);
+    Values dx(x);
+    for (int64_t row = 0; row < std::min<int64_t>(count, kRows); ++row) {
+      dots(row, 0) = 0;
+      for (int64_t col = 0; col < x.cols; ++col) {
+        weighed(row, col) = get(x, row, col) * get(weights, row, 0);
+        dots(row, 0) += get(x, row, col) * get(dy, row, col);
+        dx(row, col) = get(dy, row, col);
+      }
+    }
+    const Activation identity{.kind = ActivationKind::identity, .x = x, .row_count = row_count};
+    backend_->activate(identity, y);
+    backend_->weigh_rows(weights, y, row_count);
+    backend_->row_products(x, dy, products, row_count);
+    backend_->activate_backward(identity, dy);
+    EXPECT_TRUE(is_near(y, weighed, 1e-6));
+    EXPECT_TRUE(is_near(products, dots, 1e-4));
+    EXPECT_TRUE(is_near(x, dx, 0));
+  }
+}
+
+TEST_P(Conformance, OnlyTheChoicesOfUsedTokensAndOwnExpertsGetRows) {
+  const auto by_token = [](Tensor row) { return Tensor::dense(row.data, DType::i32, 5, 2); };
+  const ChoiceOrder order{by_token(integers({3, 2, 1, 4, 2, 3, kLeastInteger, kMostInteger, 2, 0})),
+                          by_token(poisoned(DType::i32, 1, 10)), poisoned(DType::i32, 1, 3),
+                          integers({0, 9, -1, 5, 5}), 2};
+  backend_->order_choices(order);
+  EXPECT_TRUE(is_near(order.offsets, Values(integers({0, 2, 3})), 0));
+  EXPECT_TRUE(
+      is_near(order.places, Values(by_token(integers({2, 0, -1, -1, -1, -1, -1, -1, 1, -1}))), 0));
+}
+
 TEST_P(Conformance, RowsAreWeighedAndMultiplied) {
   for (int trial = 0; trial < 8; ++trial) {
     SCOPED_TRACE(trial);
@@ -247,8 +290,8 @@ TEST_P(Conformance, RowsAreWeighedAndMultiplied) {
         weighed(row, col) *= get(weights, row, 0);
       }
     }
-    backend_->row_products(x, other, products);
-    backend_->weigh_rows(weights, x);
+    backend_->row_products(x, other, products, {});
+    backend_->weigh_rows(weights, x, {});
     EXPECT_TRUE(is_near(products, dots, 1e-4));
     EXPECT_TRUE(is_near(x, weighed, 1e-6));
   }

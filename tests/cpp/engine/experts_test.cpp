@@ -113,6 +113,61 @@ TEST(Experts, BalanceTheWholeStepHoweverItIsCutUp) {
   EXPECT_GT(std::abs(unbalanced / whole.gradient_norms.front() - 1), 1e-3);
 }
 
+TEST(Experts, ThatStayInPlaceAgreeWithGatheredOnes) {
+  Settings settings = mixtures(DType::f32, 500);
+  const TinyRun alone = Scenario().run(settings);
+  settings.model.experts_in_place = true;
+  // The ranks have unequal numbers of rows, and one of the six has none.
+  settings.grid = {1, 1, 3, 2};
+  expect_same_steps(run_on_grid(settings, {}).back(), alone);
+  settings.grid = {2, 2, 2, 1};
+  expect_same_steps(run_on_grid(settings, in_groups({}, {1, 2})).back(), alone);
+
+  settings = with_adapters(settings);
+  settings.model.tile_values = 100;
+  settings.grid = {1, 1, 1, 1};
+  const TinyRun adapted = Scenario().run(settings);
+  settings.grid = {1, 1, 2, 1};
+  expect_same_steps(run_on_grid(settings, in_groups({}, {2})).back(), adapted);
+}
+
+TEST(Experts, ThatStayInPlaceGiveTheSameBitsHoweverTheyAreScheduled) {
+  Settings settings = mixtures(DType::bf16, 500);
+  settings.model.experts_in_place = true;
+  settings.grid = {1, 1, 2, 1};
+  for (uint64_t seed = 0; seed < 2; ++seed) {
+    Scenario scenario = Scenario::random(seed, seed == 0);
+    scenario.recipe.keep = Keep::projections;
+    EXPECT_TRUE(run_on_grid(settings, scenario) ==
+                run_on_grid(settings, {.on_device = scenario.on_device}))
+        << "seed " << seed;
+  }
+}
+
+TEST(Experts, NeedTheirStateOnlyOnceInAStepWithACensus) {
+  Settings settings = mixtures(DType::bf16, 500);
+  const auto bytes_written = [&] {
+    int64_t bytes = 0;
+    Scenario scenario = in_groups({.host_room = 1}, {1, 2});
+    scenario.inspect = [&](Plan& plan) {
+      for (const auto* parts : {&plan.schedules.step.preludes, &plan.schedules.step.parts}) {
+        for (const auto& [schedule, runs] : *parts) {
+          for (const Entry& write : schedule.queue(Queue::write)) {
+            const ChunkKind kind = schedule.program->chunks()[write.chunk].kind;
+            if (kind == ChunkKind::optimizer) bytes += runs * write.bytes;
+          }
+        }
+      }
+    };
+    scenario.run(settings);
+    return static_cast<double>(bytes);
+  };
+  settings.batches.steps = 1;
+  const double with_census = bytes_written();
+  settings.model.router_loss = 0;
+  EXPECT_NEAR(with_census / bytes_written(), 1, 0.2);
+}
+
 TEST(Experts, HaveAdaptersThatAgreeOnAGrid) {
   Settings settings = with_adapters(mixtures(DType::f32, 500));
   const TinyRun alone = Scenario().run(settings);

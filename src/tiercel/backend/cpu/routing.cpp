@@ -233,11 +233,21 @@ void order_choices(Workers& /*workers*/, const ChoiceOrder& operands) {
   const std::span<int32_t> places = operands.places.values<int32_t>();
   const std::span<int32_t> offsets = operands.offsets.values<int32_t>();
   const int64_t experts = std::ssize(offsets) - 1;
+  // Negative for a choice that gets no row.
+  const auto expert_at = [&](int64_t index) -> int64_t {
+    if (!operands.ids) return nearest_expert(choices[index], experts);
+    const int64_t expert = choices[index] - operands.first_expert;
+    const bool is_used = operands.ids.row<int32_t>(0)[index / operands.choices.cols] >= 0;
+    return is_used && expert < experts ? expert : -1;
+  };
   std::ranges::fill(offsets, 0);
-  for (const int32_t choice : choices) ++offsets[nearest_expert(choice, experts)];
+  for (int64_t index = 0; index < std::ssize(choices); ++index) {
+    if (const int64_t expert = expert_at(index); expert >= 0) ++offsets[expert];
+  }
   std::partial_sum(offsets.begin(), offsets.end(), offsets.begin());
   for (int64_t index = std::ssize(choices) - 1; index >= 0; --index) {
-    places[index] = --offsets[nearest_expert(choices[index], experts)];
+    const int64_t expert = expert_at(index);
+    places[index] = expert >= 0 ? --offsets[expert] : -1;
   }
 }
 

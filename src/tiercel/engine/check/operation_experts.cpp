@@ -69,6 +69,11 @@ void check_expert_rows(const OperationCases& cases) {
       by_token(trial.integers(count, [&](int64_t) { return 1 + trial.draw(kExperts - 1); }));
   const Tensor places = by_token(trial.blank(DType::i32, 1, count));
   const Tensor offsets = trial.blank(DType::i32, 1, kExperts + 1);
+  const Tensor ids = trial.integers(cases.tokens(), [](int64_t token) { return token % 4 - 1; });
+  cases.compare("order_choices (some experts)", choices, kSameBits,
+                [&](Backend& backend, Twins on) {
+                  backend.order_choices({on(choices), on(places), on(offsets), on(ids), 2});
+                });
   cases.compare("order_choices", choices, kSameBits, [&](Backend& backend, Twins on) {
     backend.order_choices({on(choices), on(places), on(offsets)});
   });
@@ -78,16 +83,19 @@ void check_expert_rows(const OperationCases& cases) {
   const Tensor rows = trial.blank(cases.dtype, count, cols);
   const Tensor others = trial.random(cases.dtype, count, cols);
   const Tensor weights = trial.random(DType::f32, count, 1);
-  const Tensor products = trial.blank(DType::f32, count, 1);
+  const Tensor products = trial.random(DType::f32, count, 1);
+  const Tensor row_count =
+      cases.ragged ? trial.integers(1, [&](int64_t) { return count - 2; }) : Tensor{};
   const Tensor collected = trial.random(DType::f32, tokens.rows, cols);
   const Tensor sums = trial.random(DType::f32, kExperts, cols);
   cases.compare("spread_rows", rows, kSameBits, [&](Backend& backend, Twins on) {
     backend.spread_rows({on(tokens), on(rows), on(places)});
   });
-  cases.compare("weigh_rows", rows, kSameBits,
-                [&](Backend& backend, Twins on) { backend.weigh_rows(on(weights), on(rows)); });
+  cases.compare("weigh_rows", rows, kSameBits, [&](Backend& backend, Twins on) {
+    backend.weigh_rows(on(weights), on(rows), on(row_count));
+  });
   cases.compare("row_products", rows, kReordered, [&](Backend& backend, Twins on) {
-    backend.row_products(on(rows), on(others), on(products));
+    backend.row_products(on(rows), on(others), on(products), on(row_count));
   });
   cases.compare("collect_rows", rows, kSameBits, [&](Backend& backend, Twins on) {
     backend.collect_rows({on(collected), on(rows), on(places)}, on(collected));

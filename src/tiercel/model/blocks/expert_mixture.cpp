@@ -33,16 +33,19 @@ class ExpertMixture final : public Body {
   void prepare(const Pass& pass, const MicroBatch& batch, Value x, std::any& kept) const override {
     Program& program = pass.program;
     auto& saved = started<Saved>(kept);
-    if (!saved.projected) saved.routed = router_.forward(pass, batch, x);
-    if (shared_) shared_->prepare(pass, batch, x, saved.shared);
-    if (saved.weighted) return;
-    saved.input = norm_ ? norm_->forward(pass, x) : Normalized{x};
-    if (!saved.projected) {
-      const RoutedRows& rows = saved.routed.rows;
-      saved.projected = up_.forward(pass, rows.spread(program, saved.input.y), rows);
+    if (!saved.routed.choices) saved.routed = router_.forward(pass, batch, x);
+    const RoutedRows& rows = saved.routed.rows;
+    if (!saved.tokens) {
+      saved.input = norm_ ? norm_->forward(pass, x) : Normalized{x};
+      saved.tokens = rows.pool(program, saved.input.y);
     }
-    saved.weighted = activated(program, kind_, gates(saved), multipliers(saved), clamping_);
-    weigh_rows(program, saved.routed.row_weights, saved.weighted);
+    // Pooled tokens travel meanwhile.
+    if (shared_) shared_->prepare(pass, batch, x, saved.shared);
+    if (!saved.projected)
+      saved.projected = up_.forward(pass, rows.spread(program, saved.tokens), rows);
+    if (saved.weighted) return;
+    saved.weighted = activations(program, saved);
+    weigh_rows(program, saved.routed.row_weights, saved.weighted, rows.row_count());
   }
 
   Value output(const Pass& pass, const std::any& kept, Value residual) const override {
@@ -57,7 +60,9 @@ class ExpertMixture final : public Body {
   void forget_cheap(std::any& kept) const override {
     auto& saved = std::any_cast<Saved&>(kept);
     saved.input = {};
-    saved.weighted = {};
+    saved.tokens = saved.weighted = {};
+    // With room for the choices of all ranks, it is too large to keep.
+    if (saved.routed.rows.is_pooled()) saved.projected = {};
     if (shared_) shared_->forget_cheap(saved.shared);
   }
 
@@ -66,14 +71,16 @@ class ExpertMixture final : public Body {
     Program& program = pass.program;
     const auto& saved = std::any_cast<const Saved&>(kept);
     const RoutedRows& rows = saved.routed.rows;
-    const Value dactivated =
-        down_.backward(pass, batch, saved.weighted, rows.offsets, rows.spread(program, dy));
-    const Value unweighted = activated(program, kind_, gates(saved), multipliers(saved), clamping_);
-    const Value dweights = rows.by_choice(program, row_products(program, unweighted, dactivated));
+    const Value count = rows.row_count();
+    const Value dactivated = down_.backward(pass, batch, saved.weighted, rows.offsets,
+                                            rows.spread(program, rows.pool(program, dy)));
+    const Value dweights = rows.by_choice(
+        program, row_products(program, activations(program, saved), dactivated, count));
     program.all_reduce("sum routing gradients", Axis::x, dweights);
-    weigh_rows(program, saved.routed.row_weights, dactivated);
-    activate_backward(program, kind_, gates(saved), multipliers(saved), dactivated, clamping_);
-    const Value drows = up_.backward(pass, batch, rows.spread(program, saved.input.y), rows.offsets,
+    weigh_rows(program, saved.routed.row_weights, dactivated, count);
+    activate_backward(program, kind_, gates(saved), multipliers(saved), dactivated, clamping_,
+                      count);
+    const Value drows = up_.backward(pass, batch, rows.spread(program, saved.tokens), rows.offsets,
                                      saved.projected);
 
     const Value dall_weights =
@@ -92,6 +99,7 @@ class ExpertMixture final : public Body {
     Router::Routed routed;
     SharedExpert::Saved shared;
     Normalized input;
+    Value tokens;     ///< That input, pooled.
     Value projected;  ///< With a row for each choice, like the next.
     Value weighted;
   };
@@ -103,11 +111,13 @@ class ExpertMixture final : public Body {
          .col_axis = Axis::x});
   }
 
-  /// For each token, the optional `addend` plus its rows on all ranks of X.
+  /// For each token, the optional `addend` plus its rows on all ranks.
   static Value summed(const Pass& pass, const char* name, const RoutedRows& routed, Value rows,
                       DType dtype, Value addend) {
     Program& program = pass.program;
-    if (program.grid().size(Axis::x) == 1) return routed.collect(program, rows, dtype, addend);
+    if (program.grid().size(Axis::x) == 1 && !routed.is_pooled()) {
+      return routed.collect(program, rows, dtype, addend);
+    }
     const Value own = routed.collect(program, rows, pass.dtype);
     program.all_reduce(name, Axis::x, own);
     if (!addend) return program.converted(own, dtype);
@@ -148,6 +158,10 @@ class ExpertMixture final : public Body {
     return dall_weights;
   }
 
+  Value activations(Program& program, const Saved& saved) const {
+    return activated(program, kind_, gates(saved), multipliers(saved), clamping_,
+                     saved.routed.rows.row_count());
+  }
   Value gates(const Saved& saved) const { return saved.projected.slice_cols({0, inner_.size()}); }
   Value multipliers(const Saved& saved) const {
     return saved.projected.slice_cols({inner_.size(), 2 * inner_.size()});

@@ -31,6 +31,7 @@ Router::Router(Assembly& assembly, const ExpertsConfig& config, int layer)
       chosen_(config.chosen),
       gives_all_weights_(config.down.bias),
       input_scale_(1 / std::sqrt(static_cast<float>(assembly.parameters.config().hidden))),
+      own_experts_(assembly.parameters.own_experts({kExpertUp, layer})),
       index_(assembly.routers.add(config.count)),
       norm_(Normalization::over_hidden(assembly.parameters, {kRouterNorm, layer},
                                        config.router.norm)),
@@ -68,7 +69,9 @@ Router::Routed Router::forward(const Pass& pass, const MicroBatch& batch, Value 
     add_column_sums(program, "tally choices", tallies,
                     pass.routers.tallies.slice_rows({index_, index_ + 1}));
   }
-  routed.rows = RoutedRows::of(program, routed.choices, experts);
+  routed.rows = own_experts_.size() == experts
+                    ? RoutedRows::of(program, routed.choices, experts)
+                    : RoutedRows::pooled(program, routed.choices, batch.ids, own_experts_);
   if (pass.extends_cache) routed.rows.select_experts(program);
   routed.row_weights = routed.rows.by_row(program, weights);
   return routed;

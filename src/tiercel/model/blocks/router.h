@@ -39,6 +39,7 @@ class Router {
   int64_t chosen_;
   bool gives_all_weights_;
   float input_scale_;
+  Range own_experts_;
   int64_t index_;  ///< Among the model's routers.
   std::optional<Normalization> norm_;
   Linear projection_;

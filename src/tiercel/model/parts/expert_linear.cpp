@@ -17,17 +17,22 @@ Value matrices_for(const Pass& pass, ParameterId parameter, Range experts, const
 }  // namespace
 
 ExpertLinear ExpertLinear::from_hidden(ParameterTable& table, std::vector<TensorRows> parts) {
-  return {table, {std::move(parts), Axis::x, table.hidden(), Axis::y}};
+  return {table,
+          {std::move(parts), Axis::x, table.hidden(), Axis::y, {}, table.keeps_experts_in_place()}};
 }
 
 ExpertLinear ExpertLinear::to_hidden(ParameterTable& table, TensorId matrices, Range inputs) {
-  return {table, {{{matrices, table.hidden()}}, Axis::y, inputs, Axis::x}};
+  return {
+      table,
+      {{{matrices, table.hidden()}}, Axis::y, inputs, Axis::x, {}, table.keeps_experts_in_place()}};
 }
 
 ExpertLinear::ExpertLinear(ParameterTable& table, const MatrixLayout& layout)
     : opens_(layout.col_axis == Axis::y),
-      experts_{0, table.tensors()[layout.parts.front().tensor].experts},
-      bias_(opens_ ? table.add_biases({table.for_experts(layout.parts, experts_)}) : std::nullopt),
+      experts_(table.own_experts(layout.parts.front().tensor)),
+      bias_(opens_ ? table.add_biases({.parts = table.for_experts(layout.parts, experts_),
+                                       .in_place = layout.in_place})
+                   : std::nullopt),
       tiles_(table.add_experts(layout)),
       adapter_rank_(table.config().lora.rank),
       adapter_scale_(table.config().lora.scale()),
@@ -41,7 +46,7 @@ std::vector<ExpertLinear::Factors> ExpertLinear::add_factors(ParameterTable& tab
   const TensorShape block = table.largest_block(layout);
   std::vector<Factors> factors;
   for (const Range run :
-       table.runs_of_experts(experts_.size(), adapter_rank_ * std::max(block.rows, block.cols))) {
+       table.runs_of_experts(experts_, adapter_rank_ * std::max(block.rows, block.cols))) {
     std::vector<TensorBlock> b_blocks;
     for (TensorRows part : table.for_experts(layout.parts, run)) {
       TIERCEL_ASSERT(is_adapted(table.config(), part.tensor));
@@ -56,7 +61,7 @@ std::vector<ExpertLinear::Factors> ExpertLinear::add_factors(ParameterTable& tab
 }
 
 RowGroups ExpertLinear::groups(Value offsets, Range experts) const {
-  return {offsets.slice_cols({experts.begin, experts.end + 1}),
+  return {offsets.slice_cols(Range{experts.begin, experts.end + 1}.shifted(-experts_.begin)),
           static_cast<double>(experts.size()) / static_cast<double>(experts_.size())};
 }
 
@@ -68,13 +73,14 @@ Value ExpertLinear::forward(const Pass& pass, Value x, const RoutedRows& rows) c
   // The ranks' partial outputs are summed, so just one of them adds the biases.
   if (program.grid().index(Axis::y) != 0) biases = {};
   for (const ExpertTile& tile : tiles_) {
-    multiply(program, "experts",
-             {.a = x,
-              .b = matrices_for(pass, tile.parameter, tile.experts, rows),
-              .c = y.slice_cols(tile.rows),
-              .transpose_b = true,
-              .bias = biases.slice_rows(tile.experts).slice_cols(tile.rows),
-              .groups = groups(rows.offsets, tile.experts)});
+    multiply(
+        program, "experts",
+        {.a = x,
+         .b = matrices_for(pass, tile.parameter, tile.experts, rows),
+         .c = y.slice_cols(tile.rows),
+         .transpose_b = true,
+         .bias = biases.slice_rows(tile.experts.shifted(-experts_.begin)).slice_cols(tile.rows),
+         .groups = groups(rows.offsets, tile.experts)});
   }
   const Value reduced = reduce(pass, x, rows);
   for (const Factors& run : factors_) {

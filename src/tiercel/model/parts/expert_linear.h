@@ -40,8 +40,8 @@ class ExpertLinear {
   void add_weight_gradients(const Pass& pass, const MicroBatch& batch, Value x, Value offsets,
                             Value dy, Value dreduced) const;
 
-  bool opens_;  ///< Whether it is its inputs that are split on Y.
-  Range experts_;
+  bool opens_;     ///< Whether it is its inputs that are split on Y.
+  Range experts_;  ///< This rank's, which are those that have offsets.
   std::optional<ParameterId> bias_;
   std::vector<ExpertTile> tiles_;
   int64_t adapter_rank_;

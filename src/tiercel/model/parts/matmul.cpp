@@ -1,22 +1,6 @@
 #include "tiercel/model/parts/matmul.h"
 
-#include <cmath>
-#include <memory>
-
 namespace tiercel {
-namespace {
-
-/// Gives an operation all the rows of `value`, and tells plans that it touches only a share.
-const Extent* share_of_rows(Program& program, Value value, double share) {
-  const auto extent = std::make_shared<Extent>(Extent{
-      std::llround(std::ceil(share * static_cast<double>(value.expected_rows()))), value.rows});
-  program.count_with([extent, all = value.used_rows] {
-    if (all != nullptr) extent->count = all->count;
-  });
-  return extent.get();
-}
-
-}  // namespace
 
 void multiply(Program& program, const char* name, const Product& product) {
   const int64_t products =
@@ -42,7 +26,7 @@ void multiply(Program& program, const char* name, const Product& product) {
   const bool writes_all = product.transpose_a || product.groups.share == 1;
   Product own = product;
   if (product.groups.share < 1) {
-    const Extent* rows = share_of_rows(program, product.a, product.groups.share);
+    const Extent* rows = program.share_of_rows(product.a, product.groups.share);
     own.a.used_rows = rows;
     if (product.transpose_a) {
       own.b.used_rows = rows;

@@ -122,15 +122,26 @@ std::vector<Tile> ParameterTable::add_matrix(const MatrixLayout& layout) {
   return tiles;
 }
 
-std::vector<Range> ParameterTable::runs_of_experts(int64_t experts, int64_t values_of_one) const {
-  const int64_t count = ceil_div(experts, std::max<int64_t>(tile_values_ / values_of_one, 1));
+Range ParameterTable::own_experts(TensorId stack) const {
+  const int64_t experts = tensors_[stack].experts;
+  if (!keeps_experts_in_place()) return {0, experts};
+  // Equal shares give all ranks the same list of parameters.
+  TIERCEL_ASSERT(experts % grid_.size(Axis::z) == 0);
+  return grid_.share(Axis::z, experts);
+}
+
+std::vector<Range> ParameterTable::runs_of_experts(Range experts, int64_t values_of_one) const {
+  const int64_t count =
+      ceil_div(experts.size(), std::max<int64_t>(tile_values_ / values_of_one, 1));
   std::vector<Range> runs;
-  for (int64_t run = 0; run < count; ++run) runs.push_back(even_part(experts, count, run));
+  for (int64_t run = 0; run < count; ++run) {
+    runs.push_back(even_part(experts.size(), count, run).shifted(experts.begin));
+  }
   return runs;
 }
 
 std::vector<ExpertTile> ParameterTable::add_experts(const MatrixLayout& layout) {
-  const int64_t experts = tensors_[layout.parts.front().tensor].experts;
+  const Range experts = own_experts(layout.parts.front().tensor);
   const TensorShape block = largest_block(layout);
   const int64_t most_rows = std::max(tile_values_ / block.cols, kFewestTileRows);
   const int64_t cuts = ceil_div(block.rows, most_rows);
@@ -140,7 +151,9 @@ std::vector<ExpertTile> ParameterTable::add_experts(const MatrixLayout& layout) 
     for (int64_t cut = 0; cut < cuts; ++cut) {
       const Range rows = tile_rows(stacked_rows(layout.parts), cuts, cut);
       const Range stacked = cuts > 1 ? rows : rows.scaled(own.size());
-      tiles.push_back({add({.blocks = stacked_blocks(parts, stacked, layout.cols)}), own, rows});
+      tiles.push_back({add({.blocks = stacked_blocks(parts, stacked, layout.cols),
+                            .in_place = layout.in_place}),
+                       own, rows});
     }
   }
   return tiles;
@@ -178,7 +191,9 @@ std::optional<ParameterId> ParameterTable::add_biases(const MatrixLayout& layout
   TIERCEL_ASSERT(biases.size() == layout.parts.size());
   std::vector<Axis> replicated_on{layout.col_axis};
   if (!layout.splits(layout.row_axis)) replicated_on.push_back(layout.row_axis);
-  return add_vector(biases, std::move(replicated_on));
+  const ParameterId vector = add_vector(biases, std::move(replicated_on));
+  parameters_.back().in_place = layout.in_place;
+  return vector;
 }
 
 ParameterId ParameterTable::add_filters(const std::vector<TensorRows>& parts) {
@@ -195,7 +210,8 @@ ParameterId ParameterTable::add_factor(std::vector<TensorBlock> blocks, const Ma
   if (!matrix.splits(own)) replicated_on.push_back(own);
   return add({.blocks = std::move(blocks),
               .replicated_on = std::move(replicated_on),
-              .partial_on = matrix.split_axis(other)});
+              .partial_on = matrix.split_axis(other),
+              .in_place = matrix.in_place});
 }
 
 ParameterId ParameterTable::add_shared(std::vector<TensorBlock> blocks, Axis shared_on) {

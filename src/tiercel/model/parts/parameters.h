@@ -21,6 +21,7 @@ struct Parameter {
   std::vector<Axis> replicated_on;
   /// A replicated axis whose ranks each compute just a part of the gradient.
   std::optional<Axis> partial_on;
+  bool in_place = false;  ///< Each rank of Z has another block, which it never shares with those.
 
   int64_t rows() const;
   int64_t cols() const { return blocks.front().cols.size(); }
@@ -48,6 +49,7 @@ struct MatrixLayout {
   Axis col_axis = Axis::y;
   /// One of those two whose ranks all have the same rows or columns, and so hold the same block.
   std::optional<Axis> whole_on;
+  bool in_place = false;  ///< As in Parameter.
 
   bool splits(Axis axis) const { return whole_on != axis; }
   std::optional<Axis> split_axis(Axis axis) const {
@@ -72,6 +74,10 @@ int64_t tile_values_of(const ModelConfig& config);
 /// The fewest that suit its experts. Huge stacks in small tiles take too many operations to plan.
 int64_t tile_values_for_experts(const ModelConfig& config);
 
+inline bool keeps_experts_in_place(const ModelConfig& config, const Grid& grid) {
+  return config.experts_in_place && grid.size(Axis::z) > 1;
+}
+
 /// Collects the parameters of a rank as its blocks are built.
 class ParameterTable {
  public:
@@ -92,8 +98,11 @@ class ParameterTable {
 
   /// Of the first rank, which has the largest, so that ranks with uneven shares agree on tiles.
   TensorShape largest_block(const MatrixLayout& layout) const;
-  /// Cuts so many experts into even runs that fit a tile, or else into single ones.
-  std::vector<Range> runs_of_experts(int64_t experts, int64_t values_of_one) const;
+  bool keeps_experts_in_place() const { return tiercel::keeps_experts_in_place(config_, grid_); }
+  /// The experts of a stack that this rank computes.
+  Range own_experts(TensorId stack) const;
+  /// Cuts `experts` into even runs that fit a tile, or else into single ones.
+  std::vector<Range> runs_of_experts(Range experts, int64_t values_of_one) const;
 
   /// Cuts a block into tiles, in a way that depends on the model and the grid alone.
   std::vector<Tile> add_matrix(const MatrixLayout& layout);

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "tiercel/backend/cpu/row_groups.h"
 #include "tiercel/core/error.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -87,9 +88,11 @@ void activate_clamped_row_backward(const Activation& operands, Tensor dy, int64_
 
 template <auto kRowKernel>
 void for_rows(Workers& workers, const Activation& operands, Tensor other) {
-  workers.for_parts(other.rows, other.cols, [&](Range rows, float* /*scratch*/) {
-    for (int64_t row = rows.begin; row < rows.end; ++row) kRowKernel(operands, other, row);
-  });
+  workers.for_parts(counted_rows(operands.row_count, other.rows), other.cols,
+                    [&](Range rows, float* /*scratch*/) {
+                      for (int64_t row = rows.begin; row < rows.end; ++row)
+                        kRowKernel(operands, other, row);
+                    });
 }
 
 void activate(Workers& workers, const Activation& operands, Tensor y) {

@@ -75,16 +75,16 @@ void weigh_row(float weight, Tensor x, int64_t row) {
   });
 }
 
-void weigh_rows(Workers& workers, Tensor weights, Tensor x) {
-  workers.for_parts(x.rows, x.cols, [&](Range rows, float* /*scratch*/) {
+void weigh_rows(Workers& workers, Tensor weights, Tensor x, Tensor row_count) {
+  workers.for_parts(counted_rows(row_count, x.rows), x.cols, [&](Range rows, float* /*scratch*/) {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       weigh_row(*weights.row<float>(row), x, row);
     }
   });
 }
 
-void row_products(Workers& workers, Tensor a, Tensor b, Tensor products) {
-  workers.for_parts(a.rows, a.cols, [&](Range rows, float* /*scratch*/) {
+void row_products(Workers& workers, Tensor a, Tensor b, Tensor products, Tensor row_count) {
+  workers.for_parts(counted_rows(row_count, a.rows), a.cols, [&](Range rows, float* /*scratch*/) {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       kernels().row_dots(one_row(a, row), one_row(b, row), products.row<float>(row));
     }
@@ -119,8 +119,10 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 TIERCEL_EXPORT_OPERATION(spread_rows, (const TokenRowMap& map), (map))
 TIERCEL_EXPORT_OPERATION(collect_rows, (const TokenRowMap& map, Tensor addend), (map, addend))
-TIERCEL_EXPORT_OPERATION(weigh_rows, (Tensor weights, Tensor x), (weights, x))
-TIERCEL_EXPORT_OPERATION(row_products, (Tensor a, Tensor b, Tensor products), (a, b, products))
+TIERCEL_EXPORT_OPERATION(weigh_rows, (Tensor weights, Tensor x, Tensor row_count),
+                         (weights, x, row_count))
+TIERCEL_EXPORT_OPERATION(row_products, (Tensor a, Tensor b, Tensor products, Tensor row_count),
+                         (a, b, products, row_count))
 TIERCEL_EXPORT_OPERATION(add_group_sums, (Tensor source, Tensor offsets, Tensor sums),
                          (source, offsets, sums))
 #endif

@@ -11,6 +11,7 @@ struct Forward {
   Tensor y;
 
   __device__ void operator()(Spot spot) const {
+    if (!is_counted(operands.row_count, spot.row)) return;
     const Floats x = load(operands.x, spot);
     Floats values = pack_of([&](int i) { return activation_at<kKind>(x[i]).value; });
     if (is_present(operands.multiplier)) values = values * load(operands.multiplier, spot);
@@ -24,6 +25,7 @@ struct Backward {
   Tensor dy;
 
   __device__ void operator()(Spot spot) const {
+    if (!is_counted(operands.row_count, spot.row)) return;
     const Floats x = load(operands.x, spot);
     const Floats incoming = load(dy, spot);
     Floats dx;
@@ -61,6 +63,7 @@ struct ClampedForward {
   Tensor y;
 
   __device__ void operator()(Spot spot) const {
+    if (!is_counted(operands.row_count, spot.row)) return;
     const Floats x = load(operands.x, spot);
     const Floats multiplier = load(operands.multiplier, spot);
     const Floats values = pack_of([&](int i) {
@@ -76,6 +79,7 @@ struct ClampedBackward {
   Tensor dy;
 
   __device__ void operator()(Spot spot) const {
+    if (!is_counted(operands.row_count, spot.row)) return;
     const Floats x = load(operands.x, spot);
     const Floats multiplier = load(operands.multiplier, spot);
     const Floats incoming = load(dy, spot);

@@ -23,8 +23,14 @@ struct ChoiceRuns {
     return even_part(order.choices.rows * order.choices.cols, runs, blockIdx.x);
   }
 
+  /// It is -1 for a choice that gets no row.
   __device__ __forceinline__ int expert_at(int64_t index) const {
-    return max(0, min(*address_in<int32_t>(order.choices, 0, index), experts - 1));
+    const int32_t choice = *address_in<int32_t>(order.choices, 0, index);
+    if (!is_present(order.ids)) return max(0, min(choice, experts - 1));
+    const int64_t expert = choice - order.first_expert;
+    const auto token = static_cast<uint32_t>(index) / static_cast<uint32_t>(order.choices.cols);
+    const bool is_used = *address_in<int32_t>(order.ids, 0, token) >= 0;
+    return is_used && expert >= 0 && expert < experts ? static_cast<int>(expert) : -1;
   }
 
   __device__ __forceinline__ int32_t& place_at(int64_t index) const {
@@ -89,7 +95,8 @@ __global__ void __launch_bounds__(kWarpLanes) place_choices_kernel(ChoiceRuns so
   __syncwarp();
   const Range run = sort.own_run();
   for (int64_t index = run.begin + threadIdx.x; index < run.end; index += kWarpLanes) {
-    sort.place_at(index) += starts[sort.expert_at(index)];
+    const int expert = sort.expert_at(index);
+    sort.place_at(index) = expert >= 0 ? sort.place_at(index) + starts[expert] : -1;
   }
 }
 

@@ -58,23 +58,26 @@ void KernelBackend::collect_rows(const TokenRowMap& map, Tensor addend) {
   });
 }
 
-void KernelBackend::weigh_rows(Tensor weights, Tensor x) {
+void KernelBackend::weigh_rows(Tensor weights, Tensor x, Tensor row_count) {
   for_packs({"weigh_rows", stream_}, x.rows, x.cols, [=] __device__(Spot spot) {
+    if (!is_counted(row_count, spot.row)) return;
     const float weight = *address_in<float>(weights, spot.row);
     const Floats values = load(x, spot);
     store(pack_of([&](int i) { return weight * values[i]; }), x, spot);
   });
 }
 
-void KernelBackend::row_products(Tensor a, Tensor b, Tensor products) {
+void KernelBackend::row_products(Tensor a, Tensor b, Tensor products, Tensor row_count) {
   for_teams({"row_products", stream_}, a.rows, a.cols, [=] __device__(Team team) {
+    const bool counted = is_counted(row_count, team.row);
     float sum = 0;
     team.for_packs([&](Spot spot) {
+      if (!counted) return;
       const Floats terms = load(a, spot) * load(b, spot);
       sum += sum_over(kPackValues, [&](int i) { return terms[i]; });
     });
     sum = over_team(sum, Sum());
-    if (team.leads()) *address_in<float>(products, team.row) = sum;
+    if (counted && team.leads()) *address_in<float>(products, team.row) = sum;
   });
 }
 

@@ -106,6 +106,11 @@ __device__ __forceinline__ Value* address_in(const Tensor& tensor, int64_t row, 
 
 __device__ __forceinline__ bool is_present(const Tensor& tensor) { return tensor.data != nullptr; }
 
+/// Whether an operation computes this row, given its optional `row_count`.
+__device__ __forceinline__ bool is_counted(const Tensor& row_count, int64_t row) {
+  return !is_present(row_count) || row < *address_in<int32_t>(row_count, 0);
+}
+
 /// Where a pack lies in a tensor.
 struct Spot {
   int64_t row;
