@@ -64,6 +64,7 @@ void visit_options(TrainOptions& options, Visit& visit) {
   visit("trace", options.trace);
   visit("device", options.device, kDeviceChoices);
   visit("grid", options.grid);
+  visit("experts", options.experts, kExpertLayouts);
   visit("micro_batch", options.micro_batch);
   visit("group", options.group);
   visit("chunk_size", options.chunk_bytes);

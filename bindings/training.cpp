@@ -55,6 +55,7 @@ void bind_plan(nb::module_& module) {
       .def_ro("device_arena_bytes", &RunPlan::device_arena_bytes)
       .def_ro("threads", &RunPlan::threads)
       .def_ro("grid", &RunPlan::grid)
+      .def_ro("experts", &RunPlan::experts)
       .def_ro("layers", &RunPlan::layers)
       .def_ro("recomputed_layers", &RunPlan::recomputed_layers)
       .def_ro("memory_budget_bytes", &RunPlan::memory_budget_bytes)

@@ -371,6 +371,7 @@ class RunPlan:
     device_arena_bytes: int
     threads: int
     grid: list[int]
+    experts: str
     layers: int
     recomputed_layers: int
     memory_budget_bytes: int

@@ -1,9 +1,12 @@
 """Mixtures of experts at their edges. test_families.py has the comparisons for each family."""
 
+import json
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import jobs
 import tiercel
 from adapters import WEIGHTS
 from families import CALM, MIXTURES, FamilyCase, make_model
@@ -91,3 +94,33 @@ def test_a_layer_that_predicts_further_tokens_is_carried_along(tmp_path, family,
     )
     assert saved.keys() == read_tensors(model).keys()
     torch.testing.assert_close({name: saved[name] for name in extra}, extra, rtol=0, atol=0)
+
+
+def test_experts_in_place_train_the_same_model_and_resume_anywhere(tmp_path):
+    model = make_model(tmp_path / "model", MIXTURES["mixtral"] | {"num_local_experts": 4})
+    data = write_records(tmp_path / "data.jsonl", make_records([37, 20, 15, 9, 30] * 4))
+    held_out = write_records(tmp_path / "held-out.jsonl", make_records([37, 25, 31]))
+    run = CALM | {"model": model, "data": data, "eval_data": held_out, "threads": 1, "steps": 4}
+    run |= {"batch_size": 3, "router_loss": 0.1, "save_every": 2, "keep_checkpoints": 2}
+    resumed = {"resume_from": tmp_path / "in-place" / "checkpoints" / "step-000002"}
+    changes = {
+        "gathered": {"grid": "1,1,2,1", "experts": "gathered"},
+        "in-place": {"grid": "1,1,2,1", "experts": "in-place"},
+        "as-saved": resumed,
+        "elsewhere": resumed | {"grid": "2,1,1,1"},
+    }
+    calls = {name: run | {"out": tmp_path / name} | changes[name] for name in changes}
+    errors = jobs.train_in_one_job(jobs.launcher(2), calls, tmp_path)
+    assert errors == {name: [None, None] for name in calls}
+
+    plans = [json.loads((tmp_path / name / "plan.json").read_text()) for name in calls]
+    assert [plan.get("experts") for plan in plans] == ["gathered", "in-place", "in-place", None]
+    gathered, in_place, as_saved, elsewhere = (Run.read(tmp_path / name) for name in calls)
+    assert_agree(in_place, gathered)
+    assert_agree(elsewhere.last(2), gathered.last(2))
+    assert_agree(as_saved.last(2), in_place.last(2), loss=0, grad_norm=0, weights=0)
+    expected, actual = (
+        [steps[0]["initial_eval_loss"], steps[-1]["eval_loss"]]
+        for steps in (read_metrics(tmp_path / name) for name in ("gathered", "in-place"))
+    )
+    assert actual == pytest.approx(expected, rel=2e-5)

@@ -263,7 +263,7 @@ def test_a_mixture_computes_with_its_active_parameters(capsys):
     assert 6 < plan["flops_per_second"] * plan["step_seconds"] / (8 * 1024 * matrices) < 7.5
     assert plan["lr"] == 5e-5  # Its 430M parameters in all would get less.
     assert "larger_batch" not in plan
-    assert "experts_in_place" not in plan
+    assert "experts" not in plan
     assert main(["plan", model, "--cluster", "h100-server"]) == 0
     assert f"({plan['active_parameters']:,} active for a token)" in capsys.readouterr().out
 
@@ -280,13 +280,26 @@ def test_the_batch_that_should_hide_the_traffic_does():
     assert larger["speedup"] == pytest.approx(speedup, rel=0.2)
 
 
-def test_moving_tokens_beats_moving_experts_only_for_few_tokens():
+def test_experts_stay_in_place_only_for_few_tokens(capsys):
     model = write_mixture(layers=2)
+    options = {"cluster": "perlmutter", "ranks": 8, "batch_size": 8, "grid": "1,1,8,1"}
+    few = tiercel.plan(model, seq_len=512, **options)
+    gathered = tiercel.plan(model, seq_len=512, experts="gathered", **options)
+    assert (few["experts"], gathered["experts"]) == ("in-place", "gathered")
+    assert few["step_seconds"] < gathered["step_seconds"]
+    flops = [plan["flops_per_second"] * plan["step_seconds"] for plan in (few, gathered)]
+    assert flops[0] == pytest.approx(flops[1], rel=0.01)
+    assert tiercel.plan(model, seq_len=32768, **options)["experts"] == "gathered"
+    assert main(["plan", model, "--cluster", "perlmutter", "--ranks", "8", "--seq-len", "512"]) == 0
+    assert re.search("Experts +in place on .*--experts gathered", capsys.readouterr().out, re.S)
 
-    def gains(seq_len):
-        options = {"cluster": "perlmutter", "ranks": 8, "batch_size": 8, "seq_len": seq_len}
-        ways = tiercel.plan(model, **options)["experts_in_place"]
-        assert ways["exact"]["speedup"] > ways["bounded"]["speedup"]
-        return ways["exact"]["speedup"]
 
-    assert gains(512) > 1 > gains(32768)
+def test_experts_that_cannot_stay_in_place_are_refused():
+    options = {"cluster": "perlmutter", "experts": "in-place", "seq_len": 64, "batch_size": 12}
+    with pytest.raises(tiercel.UserError, match=r"--experts .* has none\. Leave it out"):
+        tiercel.plan(write_config(1, 64, "dense"), **options)
+    model = write_mixture(layers=1)
+    for ranks in ({"grid": "1,1,12,1"}, {"ranks": 3}):
+        with pytest.raises(tiercel.UserError, match=r"does not divide this model's 32\. Choose"):
+            tiercel.plan(model, **options | ranks)
+    assert tiercel.plan(model, ranks=12, **options)["grid"][2] in (2, 4)

@@ -51,6 +51,7 @@ class RecipeOptions(OptionSet):
     group: int | None = option(
         MACHINE, whole_number, "N", "micro-batches that pass the layers together (planned)"
     )
+    experts: str | None = choice(MACHINE, "whether weights or tokens travel along Z (planned)")
     recompute: str | None = choice(MACHINE, "of activations ({default})")
     chunk_size: int | None = option(
         MACHINE, values.size, "SIZE", "the most weights that move and compute at once (planned)"

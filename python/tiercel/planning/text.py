@@ -7,6 +7,7 @@ from tiercel._engine import format_bytes
 from tiercel.reporting.reporter import (
     counted,
     describe_batching,
+    describe_experts,
     describe_parameters,
     describe_router_loss,
     format_rate,
@@ -67,7 +68,11 @@ def facts(plan: Plan) -> list[tuple[str, str]]:
         ("Bottleneck", _bottleneck(plan)),
         *([("", _larger_batch(plan))] if "larger_batch" in plan else []),
         *(("" if index else "Recipe", line) for index, line in enumerate(_recipe(plan))),
-        *([("Experts", _experts(plan))] if "experts_in_place" in plan else []),
+        *(
+            [("Experts", describe_experts(plan["experts"], plan["grid"]))]
+            if "experts" in plan
+            else []
+        ),
         ("Memory", _memory(plan)),
     ]
     rows += [
@@ -160,14 +165,6 @@ def _larger_batch(plan: Plan) -> str:
     if batch["batch_size"] == plan["batch_size"]:
         return text
     return f"{text}: {option} runs {speed}, still {waiting}"
-
-
-def _experts(plan: Plan) -> str:
-    bounded, exact = (plan["experts_in_place"][sizes]["speedup"] for sizes in ("bounded", "exact"))
-    return (
-        f"gathered. In place, which is not built: {bounded:.2f}x the speed, "
-        f"or {exact:.2f}x if hosts waited for the routing"
-    )
 
 
 def _recipe(plan: Plan) -> list[str]:

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -129,6 +129,12 @@ def describe_parameters(total: int, active: int) -> str:
     return f"{total:,} parameters" + f" ({active:,} active for a token)" * (active < total)
 
 
+def describe_experts(layout: str, grid: Sequence[int]) -> str:
+    if layout == "gathered":
+        return f"gathered from the {grid[2]} ranks of Z"
+    return f"in place on the {grid[2]} ranks of Z, which exchange tokens"
+
+
 def describe_batching(micro_batch: int, group: int, groups: int) -> str:
     return f"micro-batch {micro_batch}" + f", {groups:,} groups of {group}" * (groups > 1)
 
@@ -164,6 +170,7 @@ def describe_plan(plan: RunPlan) -> str:
             if plan.router_loss is not None
             else []
         ),
+        *([f"Experts  {describe_experts(plan.experts, plan.grid)}"] if plan.experts else []),
         f"Memory   at most {format_bytes(plan.peak_memory_bytes)} of a budget of "
         f"{format_bytes(plan.memory_budget_bytes)}",
         f"Device   {plan.device}",

@@ -16,7 +16,7 @@ PLACES = {"offload", "eval_data"}
 MACHINE = {"device", "device_memory", "threads", "ranks", "recompute"}
 """In the user's own cache, and taken on a machine with as many cores and GPUs."""
 
-PLANNED = {"grid", "micro_batch", "group", "chunk_size"}
+PLANNED = {"grid", "experts", "micro_batch", "group", "chunk_size"}
 """The engine tries the checkpoint's values first, and plans anew if they no longer fit."""
 
 ONCE = {"out", "overwrite", "trace", "resume", "resume_from", "allow_changes", "time_limit"}

@@ -32,6 +32,7 @@ Manifest common_manifest(const TrainOptions& options, const Resumption& resumpti
   manifest.save_dtype_is_inherited = !options.save_dtype;
   manifest.batch_size = plan.batch_size;
   manifest.grid = plan.grid;
+  if (!plan.experts.empty()) manifest.experts_in_place = model.config.experts_in_place;
   manifest.micro_batch = plan.micro_batch;
   manifest.group = plan.group;
   manifest.tile_values = model.config.tile_values;

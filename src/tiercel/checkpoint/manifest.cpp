@@ -98,6 +98,8 @@ Manifest read_fields(const JsonObject& root) {
   manifest.out_had_no_model = root.flag("out_had_no_model", false);
   manifest.batch_size = root.integer("batch_size", 1, kMostBatchRows);
   manifest.grid = read_grid(root);
+  if (root.has("experts_in_place"))
+    manifest.experts_in_place = root.flag("experts_in_place", false);
   manifest.micro_batch = root.integer("micro_batch", 1, kMostBatchRows);
   // A manifest that names no group is of a run whose steps were one group.
   const int64_t whole_step =
@@ -140,6 +142,7 @@ std::string format_manifest(const Manifest& manifest) {
             {"files", Json::object()}};
   if (manifest.save_dtype_is_inherited) root["save_dtype_is_inherited"] = true;
   if (manifest.out_had_no_model) root["out_had_no_model"] = true;
+  if (manifest.experts_in_place) root["experts_in_place"] = *manifest.experts_in_place;
   if (!manifest.caller_options.empty()) root["options"] = manifest.caller_options;
   for (int rank = 0; const StateFileInfo& file : manifest.states) {
     root["states"][state_file_name(rank++)] = {{"data_bytes", file.data_bytes},

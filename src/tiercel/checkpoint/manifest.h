@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -52,6 +53,7 @@ struct Manifest {
   bool out_had_no_model = false;         ///< So the run has no leave to replace one.
   int64_t batch_size = 1;
   GridShape grid{1, 1, 1, 1};
+  std::optional<bool> experts_in_place;  ///< Unset if there are no experts, or Z is 1.
   int64_t micro_batch = 1;
   int64_t group = 1;
   int64_t tile_values = 0;  ///< As in ModelConfig.

@@ -12,7 +12,9 @@
 #include "tiercel/comm/agreement.h"
 #include "tiercel/core/host.h"
 #include "tiercel/core/json_object.h"
+#include "tiercel/job/option_words.h"
 #include "tiercel/model/families/model_config.h"
+#include "tiercel/model/tensors.h"
 #include "tiercel/model/weights/centring.h"
 #include "tiercel/model/weights/weights.h"
 #include "tiercel/output/cut_off_saves.h"
@@ -183,6 +185,11 @@ TrainOptions Resumption::pinned_options() const {
       options.grid.value_or(saved.grid) != saved.grid) {
     return options;
   }
+  if (saved.experts_in_place && has_experts(read_model_config(options.model))) {
+    const auto layout = *saved.experts_in_place ? ExpertLayout::in_place : ExpertLayout::gathered;
+    if (options.experts.value_or(layout) != layout) return options;
+    options.experts = layout;
+  }
   options.grid = saved.grid;
   if (saved.device.starts_with(kCpu) != identity_.device.starts_with(kCpu)) return options;
   options.micro_batch = options.micro_batch.value_or(saved.micro_batch);
@@ -204,7 +211,7 @@ void Resumption::attempt(const std::function<void(const TrainOptions&)>& run) {
   try {
     return run(pinned);
   } catch (const UserError&) {
-    const bool has_pins = pinned.grid != options_.grid ||
+    const bool has_pins = pinned.grid != options_.grid || pinned.experts != options_.experts ||
                           pinned.micro_batch != options_.micro_batch ||
                           pinned.group != options_.group;
     if (!is_being_planned_ || !has_pins) throw;
@@ -263,6 +270,10 @@ void Resumption::settle(const RunPlan& plan) {
   const Manifest& saved = checkpoint_->manifest;
   std::vector<std::string> others;
   if (saved.grid != plan.grid) others.push_back(fmt::format("grid {}", fmt::join(saved.grid, ",")));
+  if (saved.experts_in_place && saved.grid == plan.grid) {
+    const std::string_view layout = word_for_experts(*saved.experts_in_place);
+    if (layout != plan.experts) others.push_back(fmt::format("--experts {}", layout));
+  }
   if (saved.micro_batch != plan.micro_batch) {
     others.push_back(fmt::format("micro-batch {}", saved.micro_batch));
   } else if (saved.grid == plan.grid && saved.group != plan.group) {

@@ -1,9 +1,8 @@
 #include "tiercel/engine/training_memory.h"
 
 #include <algorithm>
-#include <iterator>
+#include <set>
 #include <utility>
-#include <vector>
 
 #include "tiercel/backend/cpu/cpu_backend.h"
 #include "tiercel/checkpoint/state_writer.h"
@@ -28,6 +27,23 @@ class EndlessRows final : public Batches {
   uint64_t fingerprint() const override { return 0; }
 };
 
+/// The grids that the planner may take, each with whether its experts stay in place.
+std::set<std::pair<GridShape, bool>> open_layouts(const TrainOptions& options,
+                                                  const Settings& settings) {
+  const JobShape shape = shape_of(settings, false);
+  const int ranks = shape.grid.ranks();
+  const bool tries_all = !options.grid && ranks <= kMostRanksOfAnyGrid;
+  std::set<std::pair<GridShape, bool>> layouts{{settings.grid, settings.model.experts_in_place}};
+  if (tries_all && options.experts != ExpertLayout::in_place) {
+    for (const GridShape& grid : possible_grids(shape)) layouts.emplace(grid, false);
+  }
+  if (options.experts == ExpertLayout::gathered) return layouts;
+  for (const GridShape& grid : grids_for_experts_in_place(shape, ranks)) {
+    if (tries_all || (options.grid && grid == settings.grid)) layouts.emplace(grid, true);
+  }
+  return layouts;
+}
+
 }  // namespace
 
 LeastMemory least_for_training(const TrainOptions& given, const JobOutline& outline) {
@@ -41,10 +57,6 @@ LeastMemory least_for_training(const TrainOptions& given, const JobOutline& outl
   Settings settings = resolve_settings(options, outline.ranks);
   std::optional<int64_t> steps = options.steps;
   if (!options.tokens.empty()) steps = size_up_data(options, settings);
-  std::vector<GridShape> grids{settings.grid};
-  if (!options.grid && outline.ranks > 1 && outline.ranks <= kMostRanksOfAnyGrid) {
-    std::ranges::copy(possible_grids(shape_of(settings, false)), std::back_inserter(grids));
-  }
   const auto cpu = make_cpu_backend({1});
   const auto store = open_chunk_store({});
   const auto alone = make_single_process();
@@ -53,8 +65,9 @@ LeastMemory least_for_training(const TrainOptions& given, const JobOutline& outl
   const bool evaluates =
       options.tokens.empty() || !options.eval_tokens.empty() || settings.batches.holdout > 0;
   LeastMemory least;
-  for (const GridShape& grid : grids) {
+  for (const auto& [grid, in_place] : open_layouts(options, settings)) {
     settings.grid = grid;
+    settings.model.experts_in_place = in_place;
     const RankTrainer trainer(settings, {*cpu, nullptr, *store, *alone}, pins_of(options),
                               evaluates ? &held_out : nullptr);
     require_room_to_plan(*alone, options.memory_bytes, trainer.planner().bookkeeping_bytes());

@@ -50,6 +50,7 @@ struct RunPlan {
   std::string device;  ///< A GPU's name, or "CPU" and why.
   int threads = 0;
   GridShape grid{1, 1, 1, 1};
+  std::string experts;  ///< As --experts names their layout. Empty if there are none, or Z is 1.
   int64_t layers = 0;
   int64_t recomputed_layers = 0;
   int64_t memory_budget_bytes = 0;  ///< Of the first host, like the next.

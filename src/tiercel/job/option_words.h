@@ -24,4 +24,11 @@ inline constexpr Words<DeviceChoice, 3> kDeviceChoices{
 inline constexpr Words<Recompute, 3> kRecomputeChoices{
     {{"none", Recompute::none}, {"all", Recompute::all}, {"auto", Recompute::automatic}}};
 
+inline constexpr Words<ExpertLayout, 2> kExpertLayouts{
+    {{"gathered", ExpertLayout::gathered}, {"in-place", ExpertLayout::in_place}}};
+
+inline std::string_view word_for_experts(bool in_place) {
+  return word_for(kExpertLayouts, in_place ? ExpertLayout::in_place : ExpertLayout::gathered);
+}
+
 }  // namespace tiercel

@@ -130,6 +130,10 @@ std::vector<Fact> facts_of(const TrainOptions& options, const Settings& settings
   };
   if (has_experts(settings.model)) {
     facts.push_back({"--router-loss", text(settings.model.router_loss), kByRequest});
+    facts.push_back(
+        {"--experts",
+         std::string(options.experts ? word_for(kExpertLayouts, *options.experts) : "unset"),
+         kFree});
   }
   return facts;
 }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "tiercel/job/model_source.h"
 #include "tiercel/job/run_defaults.h"
@@ -215,6 +216,26 @@ void resolve_grid(const std::optional<GridShape>& given, int ranks, Settings& se
   check_grid(settings.grid, settings.model, ranks);
 }
 
+void resolve_experts(const TrainOptions& options, Settings& settings) {
+  if (!options.experts) return;
+  const int64_t experts = experts_in_a_layer(settings.model);
+  if (experts == 0) {
+    throw UserError(
+        "--experts says where experts are held, and this {} model has none. Leave it out.",
+        settings.model.family);
+  }
+  if (options.experts == ExpertLayout::gathered) return;
+  settings.model.experts_in_place = true;
+  const GridShape grid = with_z_dividing(settings.grid, experts);
+  if (grid != settings.grid && (options.grid || Grid{grid}.size(Axis::z) == 1)) {
+    throw UserError(
+        "--experts in-place gives each rank of Z equally many experts, and Z = {} does not divide "
+        "this model's {}. Choose --ranks and --grid so that it does, or leave --experts out.",
+        Grid{settings.grid}.size(Axis::z), experts);
+  }
+  settings.grid = grid;
+}
+
 }  // namespace
 
 Settings resolve_settings(const TrainOptions& options, int ranks) {
@@ -223,7 +244,14 @@ Settings resolve_settings(const TrainOptions& options, int ranks) {
   resolve_rate(options, settings);
   resolve_warmup(options, settings);
   resolve_grid(options.grid, ranks, settings);
+  resolve_experts(options, settings);
   return settings;
+}
+
+GridShape with_z_dividing(GridShape grid, int64_t experts) {
+  const auto [x, y, z, d] = grid;
+  const auto common = static_cast<int>(std::gcd(experts, z));
+  return {x, y, common, z / common * d};
 }
 
 Settings resolve_inference_settings(const InferenceOptions& options, const RowOptions& rows,

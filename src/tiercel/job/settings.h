@@ -37,6 +37,9 @@ struct Settings {
 /// defaults follow the data. Without a token file the rows are those of inference.
 Settings resolve_settings(const TrainOptions& options, int ranks);
 
+/// `grid`, with as many ranks moved from Z to D as it takes for Z to divide `experts`.
+GridShape with_z_dividing(GridShape grid, int64_t experts);
+
 /// The same for passes that train nothing: rows of the usual length, and enough for every rank.
 Settings resolve_inference_settings(const InferenceOptions& options, const RowOptions& rows,
                                     int ranks);

@@ -17,6 +17,7 @@
 namespace tiercel {
 
 enum class Recompute : uint8_t { automatic, none, all };
+enum class ExpertLayout : uint8_t { gathered, in_place };
 
 inline constexpr const char* kDefaultLoraTargets = "all-linear";
 
@@ -63,6 +64,7 @@ struct TrainOptions {
   DeviceChoice device = kDefaultDevice;
   std::optional<int64_t> device_memory_bytes;  ///< For each GPU.
   std::optional<GridShape> grid;
+  std::optional<ExpertLayout> experts;
   std::optional<int64_t> micro_batch;
   std::optional<int64_t> group;        ///< The micro-batches that pass the layers together.
   std::optional<int64_t> chunk_bytes;  ///< The most in a tile of weights.

@@ -64,9 +64,10 @@ double Network::seconds(const Operation& collective, const Grid& grid) const {
   const Link rates = link(group);
   const bool scatters = collective.collective == CollectiveKind::reduce_scatter;
   const bool gathers = collective.collective == CollectiveKind::all_gather;
-  const double sent =
-      static_cast<double>(collective.operands[scatters ? 0 : 1].value.expected_bytes()) *
-      (group.size - 1) / group.size;
+  const Value& whole = collective.operands[scatters ? 0 : 1].value;
+  const int64_t idle_rows = whole.used_rows != nullptr ? whole.used_rows->idle : 0;
+  const int64_t bytes = whole.expected_bytes() + idle_rows * whole.cols * size_of(whole.dtype);
+  const double sent = static_cast<double>(bytes) * (group.size - 1) / group.size;
   // An all-reduce is a reduce-scatter and then an all-gather.
   return (gathers ? 0 : rates.latency_seconds + sent / rates.reduced_bytes_per_second) +
          (scatters ? 0 : rates.latency_seconds + sent / rates.gathered_bytes_per_second);

@@ -1,6 +1,9 @@
 #include "tiercel/model/bounds.h"
 
 #include <algorithm>
+#include <numeric>
+
+#include "tiercel/model/tensors.h"
 
 namespace tiercel {
 
@@ -25,6 +28,12 @@ Workload workload_of(const ModelConfig& model, DType precision, int64_t row_leng
     for (const BlockConfig& block : layer.blocks) block.body->widen(workload, parts);
   }
   return workload;
+}
+
+int64_t experts_in_a_layer(const ModelConfig& config) {
+  int64_t experts = 0;
+  for (const TensorSpec& tensor : tensors_of(config)) experts = std::gcd(experts, tensor.experts);
+  return experts;
 }
 
 }  // namespace tiercel

@@ -58,11 +58,12 @@ std::string JobShape::key() const {
   // In full, these can run to many kilobytes.
   const size_t identity = std::hash<std::string>()(describe(model) + describe(model.lora));
   return fmt::format(
-      "{} {:016x} {} trains {} tile {} grid {} types {}/{} batch {}x{} filled {:.3}/{:.3}{}",
+      "{} {:016x} {} trains {} tile {} grid {} types {}/{} batch {}x{} filled {:.3}/{:.3}{}{}",
       model.family, identity, has_device ? "gpu" : "cpu", trained_parameter_count(model),
       tile_values_of(model), fmt::join(grid.shape, ","), static_cast<int>(precision),
       static_cast<int>(moments), batch_rows, row_length, fill.tokens, fill.targets,
-      model.router_loss > 0 ? " balanced" : "");
+      model.router_loss > 0 ? " balanced" : "",
+      keeps_experts_in_place(model, grid) ? " in place" : "");
 }
 
 PaperJob::PaperJob(const JobShape& shape)

@@ -26,6 +26,7 @@ Pins pins_of(const TrainOptions& options) {
   if (options.recompute != Recompute::automatic) {
     pins.recompute = options.recompute == Recompute::all;
   }
+  if (options.experts) pins.experts_in_place = options.experts == ExpertLayout::in_place;
   // The fixed recipes of other trainers, for the benchmarks to compare with.
   if (const char* recipe = std::getenv("TIERCEL_RECIPE")) {  // NOLINT(concurrency-mt-unsafe)
     pins.gathers_twice = std::string_view(recipe) == "shard";

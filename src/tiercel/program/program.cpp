@@ -10,7 +10,8 @@
 namespace tiercel {
 
 int64_t Chunk::moved_bytes(int64_t Extent::*size) const {
-  const int64_t used = used_rows != nullptr ? used_rows->*size * row_bytes : bytes;
+  int64_t used = used_rows != nullptr ? used_rows->*size * row_bytes : bytes;
+  if (used_rows != nullptr && size == &Extent::expected) used += used_rows->idle * row_bytes;
   return round_up(std::max<int64_t>(used, selected != nullptr ? 0 : 1), kPageBytes);
 }
 
@@ -67,6 +68,7 @@ Value Program::split_rows(Value value, int64_t parts) {
 const Extent* Program::share_of_rows(Value value, double share) {
   const auto extent = std::make_shared<Extent>(Extent{
       std::llround(std::ceil(share * static_cast<double>(value.expected_rows()))), value.rows});
+  extent->idle = value.expected_rows() - extent->expected;
   count_with([extent, all = value.used_rows] {
     if (all != nullptr) extent->count = all->count;
   });

@@ -13,6 +13,7 @@ namespace tiercel {
 struct Extent {
   int64_t expected = 0;  ///< On average. Plans are costed with it.
   int64_t count = 0;     ///< In the run of the program that is under way.
+  int64_t idle = 0;      ///< Beyond `expected`: what kernels pass over, but transfers have to move.
 };
 
 /// A tensor that has no address yet: a view into a chunk, wherever that will live. The default

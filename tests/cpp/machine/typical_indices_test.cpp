@@ -21,6 +21,12 @@ TEST(TypicalIndices, EachChoiceHasARowOfItsOwn) {
   EXPECT_EQ(indices_for("spread rows", 3, 2), (std::vector{0, 3, 1, 4, 2, 5}));
 }
 
+TEST(TypicalIndices, ACountOfRowsCoversAllThatAreTimed) {
+  for (const char* name : {"activation", "activation gradient", "weigh rows", "row products"}) {
+    EXPECT_EQ(indices_for(name, 1, 1), std::vector{12}) << name;
+  }
+}
+
 TEST(TypicalIndices, OtherOperationsGetPositions) {
   EXPECT_EQ(indices_for("attention", 1, 6), (std::vector{0, 1, 2, 0, 0, 1}));
 }

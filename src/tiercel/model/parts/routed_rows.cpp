@@ -94,7 +94,7 @@ Value RoutedRows::room_for_rows(Program& program, DType dtype, int64_t cols) con
   // On average, a rank computes as many rows as its own tokens make.
   const double share =
       static_cast<double>(own_choices.expected_rows()) / static_cast<double>(places.rows);
-  return rows.within(program.share_of_rows(rows, share));
+  return rows.within(program.share_of_rows(rows, kBusiestRankLoad * share));
 }
 
 Value RoutedRows::spread(Program& program, Value tokens) const {

@@ -4,6 +4,10 @@
 
 namespace tiercel {
 
+/// Routers are uneven, and where experts stay in place the busiest rank sets the pace. Plans take
+/// it to get so many times its even share of the rows.
+inline constexpr double kBusiestRankLoad = 1.5;
+
 /// A row for each choice of a micro-batch's tokens, with those of one expert together.
 ///
 /// Where experts stay in place, the ranks of Z *pool* their tokens, and each has rows for the

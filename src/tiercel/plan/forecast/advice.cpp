@@ -12,6 +12,7 @@
 #include "tiercel/core/host.h"
 #include "tiercel/core/interruption.h"
 #include "tiercel/core/units.h"
+#include "tiercel/job/option_words.h"
 #include "tiercel/optim/moments.h"
 #include "tiercel/plan/search/estimate.h"
 
@@ -39,6 +40,8 @@ void run_side_by_side(const std::vector<std::function<void()>>& tasks) {
     });
     for (size_t index = next++; index < tasks.size(); index = next++) tasks[index]();
   };
+  // Other threads have heaps of their own, and would not reuse what planning has freed.
+  return_free_memory();
   std::vector<std::future<void>> workers(std::min(usable_cores(), kMostThreads));
   for (auto& worker : workers) worker = std::async(std::launch::async, work);
   try {
@@ -103,8 +106,7 @@ class Adviser {
   void cost_cases() {
     questions_.push_back({.changed = base_});
     std::vector<std::function<void()>> tasks{
-        [this] { outlook_.hiding_batch = find_hiding_batch(job_, options_); },
-        [this] { weigh_experts_in_place(); }};
+        [this] { outlook_.hiding_batch = find_hiding_batch(job_, options_); }};
     for (Question& question : questions_) {
       tasks.emplace_back([this, &question] {
         const Case& one = question.changed;
@@ -129,26 +131,26 @@ class Adviser {
     }
   }
 
-  void weigh_experts_in_place() {
-    const auto own = std::ranges::find(job_.grids, base_.shape.grid.shape, &CostedGrid::shape);
-    if (own == job_.grids.end()) return;
-    auto sketched = sketch_experts_in_place(job_.shape, job_.room, job_.machine, job_.pins);
-    if (!sketched) return;
-    // Sketches compare with each other, and not with a plan.
-    for (CostedGrid* grid : {&sketched->bounded, &sketched->exact}) {
-      grid->seconds *= job_.plan.step_seconds / own->seconds;
-    }
-    outlook_.experts_in_place = sketched;
-  }
-
+  /// The next best grids with the plan's layout of experts, and the best with the other.
   void add_other_grids() {
-    const auto own = std::ranges::find(job_.grids, base_.shape.grid.shape, &CostedGrid::shape);
+    const bool in_place = base_.shape.model.experts_in_place;
+    const auto own = std::ranges::find_if(job_.grids, [&](const CostedGrid& grid) {
+      return grid.shape == base_.shape.grid.shape && grid.experts_in_place == in_place;
+    });
     if (own == job_.grids.end()) return;
+    const auto list = [&](const CostedGrid& grid) {
+      std::string change = fmt::format("--grid {}", fmt::join(grid.shape, ","));
+      if (in_place || grid.experts_in_place) {
+        change += fmt::format(" --experts {}", word_for_experts(grid.experts_in_place));
+      }
+      outlook_.runners_up.push_back({std::move(change), own->seconds / grid.seconds});
+    };
     for (const CostedGrid& grid : job_.grids) {
-      if (grid.shape == own->shape || outlook_.runners_up.size() == kOtherGrids) continue;
-      outlook_.runners_up.push_back(
-          {fmt::format("--grid {}", fmt::join(grid.shape, ",")), own->seconds / grid.seconds});
+      if (grid.experts_in_place != in_place || outlook_.runners_up.size() == kOtherGrids) continue;
+      if (grid.shape != own->shape) list(grid);
     }
+    const auto other = std::ranges::find(job_.grids, !in_place, &CostedGrid::experts_in_place);
+    if (other != job_.grids.end()) list(*other);
   }
 
   GroupLayout layout_of(const Batching& batching) const {

@@ -4,7 +4,6 @@
 #include <string>
 #include <vector>
 
-#include "tiercel/plan/forecast/experts_in_place.h"
 #include "tiercel/plan/forecast/hiding_batch.h"
 #include "tiercel/plan/search/layout_search.h"
 
@@ -32,7 +31,6 @@ struct Outlook {
   std::vector<Alternative> runners_up;  ///< What the planner could have chosen, the fastest first.
   std::vector<Alternative> advice;      ///< What only the user can change, the most helpful first.
   std::optional<HidingBatch> hiding_batch;
-  std::optional<ExpertsInPlace> experts_in_place;  ///< Its seconds compare with the plan's.
 };
 
 /// Plans each alternative anew, in miniature.

@@ -7,6 +7,7 @@
 
 #include "tiercel/backend/cuda/attention_plan.h"
 #include "tiercel/core/units.h"
+#include "tiercel/model/weights/file_memory.h"
 #include "tiercel/plan/forecast/plan_record.h"
 #include "tiercel/plan/forecast/run_report.h"
 #include "tiercel/plan/planner_inputs.h"
@@ -44,7 +45,8 @@ class Attempt {
       room_.device_bytes = std::max<int64_t>(
           0, options.device_memory_bytes.value_or(cluster.gpu->memory_bytes) - kContextBytes);
     }
-    fixed_bytes_ = kProcessBytes + (shape_.has_device ? kDriverBytes : 0);
+    fixed_bytes_ =
+        kProcessBytes + (shape_.has_device ? kDriverBytes : 0) + file_memory_bytes(shape_.model);
     room_.host_bytes = std::max<int64_t>(0, budget_bytes_ / neighbours_ - fixed_bytes_);
     choose_layout();
     plan();
@@ -74,12 +76,20 @@ class Attempt {
 
  private:
   void choose_layout() {
-    if (shape_.grid.ranks() > 1) grids_ = rank_grids(shape_, room_, machine_, pins_of(options_));
-    if (!options_.grid && !grids_.empty()) shape_.grid = {grids_.front().shape};
+    const Pins pins = pins_of(options_);
+    if (options_.grid && !options_.experts) {
+      shape_.model.experts_in_place = is_faster_in_place(shape_, room_, machine_, pins);
+    }
+    if (shape_.grid.ranks() > 1) grids_ = rank_grids(shape_, room_, machine_, pins);
+    if (!options_.grid && !grids_.empty()) {
+      shape_.grid = {grids_.front().shape};
+      shape_.model.experts_in_place = grids_.front().experts_in_place;
+    }
     if (!options_.chunk_bytes && shape_.has_device) {
       shape_.model.tile_values = fastest_tile_size(shape_, room_, machine_);
     }
     settings_.grid = shape_.grid.shape;
+    settings_.model.experts_in_place = shape_.model.experts_in_place;
   }
 
   bool lacks_memory(const Planner& planner) {

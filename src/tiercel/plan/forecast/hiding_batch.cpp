@@ -50,8 +50,8 @@ class BatchCoster {
   std::vector<Pins> choices_for(int64_t rows) const {
     if (job_.pins.group) return {job_.pins};
     const int64_t own_rows = job_.shape.grid.batch_share(rows).size();
-    const int64_t at_once = job_.pins.micro_batch_rows.value_or(std::max<int64_t>(
-        1, micro_batch_tokens(job_.shape.model, job_.shape.has_device) / job_.shape.row_length));
+    const int64_t at_once = job_.pins.micro_batch_rows.value_or(
+        std::max<int64_t>(1, micro_batch_tokens(job_.shape) / job_.shape.row_length));
     std::vector<Pins> choices;
     for (const int64_t group : kTriedGroups) {
       const bool is_whole = group * at_once >= own_rows;

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "tiercel/machine/simulator.h"
+#include "tiercel/model/parts/routed_rows.h"
 #include "tiercel/plan/forecast/plan_charts.h"
 #include "tiercel/schedule/names.h"
 
@@ -57,22 +58,22 @@ Json recipe_json(const Plan& plan) {
 
 /// Of all ranks. The first has the most rows, so the others' work is scaled from its own.
 double step_flops(const PlanRecord& record) {
+  const Grid& grid = record.shape.grid;
+  // Experts in place are costed as on the busiest rank.
+  const double excess = keeps_experts_in_place(record.shape.model, grid) ? kBusiestRankLoad : 1;
   double flops = 0;
   const auto add = [&](const Program& program, int64_t times) {
     for (const Operation& operation : program.operations()) {
-      flops += static_cast<double>(times * program.runs_of(operation)) * operation.work.flops;
+      const bool is_of_experts = std::string_view(operation.work.name).starts_with("expert");
+      flops += static_cast<double>(times * program.runs_of(operation)) * operation.work.flops /
+               (is_of_experts ? excess : 1);
     }
   };
   const StepSchedules& step = record.plan.schedules.step;
   add(step.program(), 1);
   for (const auto& [schedule, runs] : step.preludes) add(*schedule.program, runs);
-  const Grid& grid = record.shape.grid;
   return flops * grid.stride(Axis::z) * static_cast<double>(record.shape.batch_rows) /
          static_cast<double>(grid.batch_share(record.shape.batch_rows).size());
-}
-
-Json grid_json(const CostedGrid& grid, const RunPlan& report) {
-  return {{"grid", grid.shape}, {"speedup", report.step_seconds / grid.seconds}};
 }
 
 Json alternatives_json(const std::vector<Alternative>& list, const RunPlan& report) {
@@ -140,6 +141,7 @@ std::string PlanRecord::json(const Outlook* outlook) const {
            {"paths", Json::array()},
            {"rates", machine_json(*this)}};
   if (report.router_loss) all["router_loss"] = *report.router_loss;
+  if (!report.experts.empty()) all["experts"] = report.experts;
   if (!report.attention.empty()) all["attention"] = report.attention;
   for (size_t resource = 0; resource < kResourceNames.size(); ++resource) {
     all["critical_seconds"][kResourceNames.at(resource)] = simulation.critical_seconds.at(resource);
@@ -168,10 +170,6 @@ std::string PlanRecord::json(const Outlook* outlook) const {
                              {"hides_traffic", batch->hides()},
                              {"waiting_share", batch->waiting_share},
                              {"speedup", batch->speedup}};
-    }
-    if (const auto& experts = outlook->experts_in_place) {
-      all["experts_in_place"] = {{"bounded", grid_json(experts->bounded, report)},
-                                 {"exact", grid_json(experts->exact, report)}};
     }
     all["charts"] = charts_json(plan.schedules, machine);
   }

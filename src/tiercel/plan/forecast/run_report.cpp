@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "tiercel/comm/agreement.h"
+#include "tiercel/job/option_words.h"
 #include "tiercel/model/bounds.h"
 #include "tiercel/model/lora.h"
 #include "tiercel/model/tensors.h"
@@ -115,7 +116,12 @@ RunPlan report_ranks(Communicator& job, const Settings& settings, const Budgeted
       .epochs = settings.batches.steps || !settings.chosen.data ? 0 : settings.batches.epochs,
       .lr = settings.optimizer.learning_rate.value_or(0),
       .warmup = settings.optimizer.warmup_steps};
-  if (has_experts(settings.model)) report.router_loss = settings.model.router_loss;
+  if (has_experts(settings.model)) {
+    report.router_loss = settings.model.router_loss;
+    if (Grid{settings.grid}.size(Axis::z) > 1) {
+      report.experts = word_for_experts(settings.model.experts_in_place);
+    }
+  }
   report_defaults(settings, report);
   for (const int rank : job.host_ranks()) report.peak_memory_bytes += ranks[rank].arena_bytes;
   for (size_t kind = 0; kind < kKindNames.size(); ++kind) {

@@ -1,7 +1,10 @@
 #include "tiercel/plan/search/layout_search.h"
 
 #include <algorithm>
+#include <limits>
+#include <map>
 #include <set>
+#include <utility>
 
 #include "tiercel/model/bounds.h"
 #include "tiercel/plan/search/estimate.h"
@@ -14,6 +17,8 @@ constexpr size_t kFewGrids = 60;
 /// The search ends when so many of the best grids have no neighbour left to try.
 constexpr size_t kBeam = 3;
 constexpr int kFarthestMove = 4;
+constexpr int kMostIdleSizes = 2;
+constexpr double kMostPooledShare = 0.5;
 
 /// Whether `to` is `from` with a few ranks' worth of one axis moved to another.
 bool is_neighbour(const GridShape& from, const GridShape& to) {
@@ -31,6 +36,56 @@ bool is_neighbour(const GridShape& from, const GridShape& to) {
 /// Whether its tiles are already a compromise between the number of operations and memory.
 bool has_grown_tiles(const ModelConfig& model) {
   return tile_values_for_experts(model) >= tile_values_of(model);
+}
+
+/// An operation cannot spill its own operands, so the pooled rows must leave room on a device.
+bool has_room_to_pool(const JobShape& shape, const Arenas& arenas, const Pins& pins) {
+  const int64_t room = shape.has_device ? arenas.device_bytes : arenas.host_bytes;
+  return pooled_rows_bytes(shape, pins.micro_batch_rows.value_or(1)) <=
+         kMostPooledShare * static_cast<double>(room);
+}
+
+std::vector<CostedGrid> rank_gathered(JobShape shape, const Arenas& arenas, const Machine& machine,
+                                      const Pins& pins) {
+  const GridShape own = shape.grid.shape;
+  std::vector<GridShape> grids = possible_grids(shape);
+  // The job's own may leave some ranks without rows.
+  if (std::ranges::count(grids, own) == 0) grids.push_back(own);
+  shape.model.experts_in_place = false;
+  return search_grids(grids, own, machine.network.ranks_per_host, [&](const GridShape& grid) {
+    shape.grid = {grid};
+    return sketch_seconds(shape, arenas, machine, pins);
+  });
+}
+
+/// The fastest first. For each X, Z doubles or so until that has twice gained nothing, since the
+/// tokens' traffic grows with it.
+std::vector<CostedGrid> rank_in_place(JobShape shape, const Arenas& arenas, const Machine& machine,
+                                      const Pins& pins) {
+  std::vector<CostedGrid> ranking;
+  const auto seconds_on = [&](const GridShape& grid) {
+    const auto known = std::ranges::find(ranking, grid, &CostedGrid::shape);
+    if (known != ranking.end()) return known->seconds;
+    shape.grid = {grid};
+    ranking.push_back({grid, sketch_seconds(shape, arenas, machine, pins), true});
+    return ranking.back().seconds;
+  };
+  std::vector<GridShape> grids = grids_for_experts_in_place(shape, machine.network.ranks_per_host);
+  std::ranges::sort(grids);
+  if (std::exchange(shape.model.experts_in_place, true)) seconds_on(shape.grid.shape);
+  std::map<int, std::pair<double, int>> least_and_idle;
+  for (const GridShape& grid : grids) {
+    auto& [least, idle] =
+        least_and_idle.try_emplace(grid[0], std::numeric_limits<double>::infinity(), 0)
+            .first->second;
+    shape.grid = {grid};
+    if (idle == kMostIdleSizes || !has_room_to_pool(shape, arenas, pins)) continue;
+    const double seconds = seconds_on(grid);
+    idle = seconds < least ? 0 : idle + 1;
+    least = std::min(least, seconds);
+  }
+  std::ranges::stable_sort(ranking, {}, &CostedGrid::seconds);
+  return ranking;
 }
 
 }  // namespace
@@ -92,18 +147,45 @@ std::vector<CostedGrid> search_grids(const std::vector<GridShape>& possible, con
   return ranking;
 }
 
+std::vector<GridShape> grids_for_experts_in_place(const JobShape& shape, int ranks_per_host) {
+  const int64_t experts = experts_in_a_layer(shape.model);
+  if (experts == 0) return {};
+  std::vector<GridShape> grids = possible_grids(shape);
+  // Sums over Y would move the whole room for pooled rows, and X beyond a host adds to the traffic.
+  std::erase_if(grids, [&](const GridShape& grid) {
+    const auto [x, y, z, d] = grid;
+    return z == 1 || experts % z != 0 || y > 1 || x > ranks_per_host;
+  });
+  return grids;
+}
+
 std::vector<CostedGrid> rank_grids(const JobShape& shape, const Arenas& arenas,
                                    const Machine& machine, const Pins& pins) {
-  std::vector<GridShape> grids = possible_grids(shape);
-  // The job's own may leave some ranks without rows.
-  if (std::ranges::count(grids, shape.grid.shape) == 0) grids.push_back(shape.grid.shape);
-  JobShape changed = shape;
-  changed.model.tile_values = tile_values_of(shape.model);
-  return search_grids(grids, shape.grid.shape, machine.network.ranks_per_host,
-                      [&](const GridShape& grid) {
-                        changed.grid = {grid};
-                        return sketch_seconds(changed, arenas, machine, pins);
-                      });
+  JobShape fixed = shape;
+  fixed.model.tile_values = tile_values_of(shape.model);
+  if (pins.experts_in_place == true) return rank_in_place(fixed, arenas, machine, pins);
+  std::vector<CostedGrid> ranking = rank_gathered(fixed, arenas, machine, pins);
+  if (pins.experts_in_place == false) return ranking;
+  for (const CostedGrid& grid : rank_in_place(fixed, arenas, machine, pins)) {
+    const auto is_slower = [&](const CostedGrid& other) {
+      return other.seconds > (other.experts_in_place ? 1 : kClearWin) * grid.seconds;
+    };
+    ranking.insert(std::ranges::find_if(ranking, is_slower), grid);
+  }
+  return ranking;
+}
+
+bool is_faster_in_place(JobShape shape, const Arenas& arenas, const Machine& machine,
+                        const Pins& pins) {
+  const auto grids = grids_for_experts_in_place(shape, shape.grid.ranks());
+  if (std::ranges::count(grids, shape.grid.shape) == 0 || !has_room_to_pool(shape, arenas, pins)) {
+    return false;
+  }
+  const auto seconds = [&](bool in_place) {
+    shape.model.experts_in_place = in_place;
+    return sketch_seconds(shape, arenas, machine, pins);
+  };
+  return kClearWin * seconds(true) < seconds(false);
 }
 
 std::vector<int64_t> other_tile_sizes(const JobShape& shape) {

@@ -14,6 +14,7 @@ inline constexpr double kClearWin = 1.03;
 struct CostedGrid {
   GridShape shape{};
   double seconds = 0;
+  bool experts_in_place = false;
 };
 
 struct GridLimits {
@@ -31,9 +32,15 @@ std::vector<GridShape> possible_grids(const JobShape& shape);
 std::vector<CostedGrid> search_grids(const std::vector<GridShape>& possible, const GridShape& usual,
                                      int ranks_per_host,
                                      const std::function<double(const GridShape&)>& seconds_on);
-/// That search for the decoder. `shape`'s own grid is the usual one.
+/// Those of the possible grids on which it may pay to keep experts in place.
+std::vector<GridShape> grids_for_experts_in_place(const JobShape& shape, int ranks_per_host);
+/// That search for the decoder, with its experts gathered and in place unless that is pinned.
+/// `shape`'s own grid is the usual one, and is among them with its own layout.
 std::vector<CostedGrid> rank_grids(const JobShape& shape, const Arenas& arenas,
                                    const Machine& machine, const Pins& pins = {});
+/// Whether experts in place clearly win on `shape`'s own grid.
+bool is_faster_in_place(JobShape shape, const Arenas& arenas, const Machine& machine,
+                        const Pins& pins);
 
 /// The other sizes of a tile that are worth trying, in values: the smallest first.
 std::vector<int64_t> other_tile_sizes(const JobShape& shape);

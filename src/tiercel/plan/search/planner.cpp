@@ -29,17 +29,22 @@ constexpr int64_t kTokensOnDevice = 16384;
 constexpr int64_t kExpertTokensOnHost = 512;
 constexpr int64_t kExpertTokensOnDevice = 1024;
 constexpr int64_t kMostTokensAtOnce = 32768;
+constexpr int64_t kMostShrinkingForPools = 4;
 
 }  // namespace
 
-int64_t micro_batch_tokens(const ModelConfig& model, bool has_device) {
-  int64_t tokens = has_device ? kTokensOnDevice : kTokensOnHost;
-  const int64_t for_one = has_device ? kExpertTokensOnDevice : kExpertTokensOnHost;
-  for (const TensorSpec& tensor : tensors_of(model)) {
+int64_t micro_batch_tokens(const JobShape& shape) {
+  const int64_t for_dense = shape.has_device ? kTokensOnDevice : kTokensOnHost;
+  const int64_t for_one = shape.has_device ? kExpertTokensOnDevice : kExpertTokensOnHost;
+  int64_t tokens = for_dense;
+  for (const TensorSpec& tensor : tensors_of(shape.model)) {
     if (tensor.experts == 0) continue;
     tokens = std::max(tokens, for_one * tensor.experts / tensor.chosen_experts);
   }
-  return std::min(tokens, kMostTokensAtOnce);
+  tokens = std::min(tokens, kMostTokensAtOnce);
+  if (!keeps_experts_in_place(shape.model, shape.grid)) return tokens;
+  // Experts see the tokens of all ranks of Z, and buffers need room for them.
+  return std::max(tokens / shape.grid.size(Axis::z), for_dense / kMostShrinkingForPools);
 }
 
 Planner::Planner(const TrainingJob& job, const Pins& pins, RunPorts& ports, Communicator& ranks)
@@ -124,7 +129,7 @@ Batching Planner::usual_batching(int64_t micro_batch_rows) const {
 
 void Planner::bound_micro_batch() {
   const int64_t batch_rows = job_.largest_layout({}).rows;
-  const int64_t tokens = micro_batch_tokens(job_.decoder.config(), job_.has_device);
+  const int64_t tokens = micro_batch_tokens(JobShape::of(job_));
   most_rows_ =
       pins_.micro_batch_rows.value_or(std::clamp<int64_t>(tokens / job_.row_length, 1, batch_rows));
   fewest_rows_ = pins_.micro_batch_rows.value_or(1);

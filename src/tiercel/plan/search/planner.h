@@ -3,6 +3,7 @@
 #include <optional>
 #include <vector>
 
+#include "tiercel/passes/paper_job.h"
 #include "tiercel/passes/run_ports.h"
 #include "tiercel/plan/search/search.h"
 
@@ -17,7 +18,7 @@ struct Plan {
 };
 
 /// Beyond so many tokens at once, matmuls gain nothing.
-int64_t micro_batch_tokens(const ModelConfig& model, bool has_device);
+int64_t micro_batch_tokens(const JobShape& shape);
 
 /// The rows of a group where nothing speaks for more or fewer. Every budget has room for their
 /// schedule.

@@ -14,6 +14,7 @@ struct Pins {
   std::optional<int64_t> micro_batch_rows;
   std::optional<int64_t> group;
   std::optional<bool> recompute;
+  std::optional<bool> experts_in_place;
   bool gathers_twice = false;   ///< As ZeRO-3 does: nothing gathered is kept for the backward pass.
   bool offloads_state = false;  ///< As ZeRO-Infinity does: all state has its home on storage.
 

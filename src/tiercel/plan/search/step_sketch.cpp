@@ -60,32 +60,40 @@ struct LayerSample {
   double count;
 };
 
+std::vector<TensorSpec> stacks_in(const ModelConfig& model, int layer) {
+  std::vector<TensorSpec> tensors = tensors_of_layer(model, layer);
+  std::erase_if(tensors, [](const TensorSpec& tensor) { return tensor.experts == 0; });
+  return tensors;
+}
+
 /// A layer of experts is so large that this alone can rule a grid out.
 double experts_in_transit_bytes(const JobShape& shape, int layer) {
   if (shape.grid.size(Axis::z) == 1) return 0;
-  std::vector<TensorSpec> tensors = tensors_of_layer(shape.model, layer);
-  std::erase_if(tensors, [](const TensorSpec& tensor) { return tensor.experts == 0; });
   const int64_t size = size_of(shape.precision);
   const int64_t for_gradients = kGradientsInTransit * size + size_of(DType::f32);
-  const int64_t bytes_a_value = kWeightsInTransit * size + (shape.model.frozen ? 0 : for_gradients);
-  return static_cast<double>(value_count(tensors) * bytes_a_value) / shape.grid.stride(Axis::z);
+  const bool in_place = shape.model.experts_in_place;
+  const int64_t bytes_a_value =
+      (in_place ? 0 : kWeightsInTransit * size) + (shape.model.frozen ? 0 : for_gradients);
+  return static_cast<double>(value_count(stacks_in(shape.model, layer)) * bytes_a_value) /
+         shape.grid.stride(in_place ? Axis::d : Axis::z);
 }
 
 /// Extends the programs of one and two layers of each kind to a whole step.
 class StepSketcher {
  public:
   StepSketcher(const JobShape& shape, const Arenas& arenas, const Machine& machine,
-               const Surcharge& surcharge)
-      : shape_(shape), arenas_(arenas), machine_(machine), surcharge_(surcharge) {
+               int64_t rows_at_once)
+      : shape_(shape), arenas_(arenas), machine_(machine) {
     for (const std::vector<int>& layers : layers_by_kind(shape.model)) {
       samples_.emplace_back(shape, layers);
-      const double bytes = experts_in_transit_bytes(shape, layers.front());
+      double bytes = experts_in_transit_bytes(shape, layers.front());
+      if (pools_ && !stacks_in(shape.model, layers.front()).empty()) {
+        bytes += pooled_rows_bytes(shape, rows_at_once);
+      }
       transit_bytes_ = std::max(transit_bytes_, bytes);
       crowded_seconds_ += samples_.back().count * seconds_if_crowded(bytes);
     }
   }
-
-  int64_t tokens_at_once() const { return tokens_at_once_; }
 
   struct Result {
     double seconds = 0;
@@ -103,6 +111,11 @@ class StepSketcher {
     Result best{kNever, spills()};
     recipe.regathered_layers = 2;
     if (spills() && shape_.grid.size(Axis::z) > 1) drafts.push_back(draft_of(recipe));
+    if (spills() && pools_) {
+      // This keeps none of the pooled rows, which are most of the activations.
+      recipe.keep = Keep::projections;
+      drafts.back() = draft_of(recipe);
+    }
     recipe.recomputed_layers = 2;
     recipe.keep_logits = false;
     if (spills()) drafts.push_back(draft_of(recipe));
@@ -158,10 +171,9 @@ class StepSketcher {
 
   double spilling_seconds(const Draft& draft) const {
     const double kept =
-        extended(draft, [](const SharedProgram& step) { return held_bytes(*step); }) +
-        surcharge_.held_bytes + (draft.groups > 1 ? surcharge_.summed_bytes : 0);
+        extended(draft, [](const SharedProgram& step) { return held_bytes(*step); });
     // Only a step's first group needs these.
-    const double for_update = extended(draft, optimizer_bytes) + surcharge_.optimizer_bytes;
+    const double for_update = extended(draft, optimizer_bytes);
     const auto bytes_moved = [&](int64_t room_bytes) {
       const auto room = static_cast<double>(room_bytes);
       const double held = kept + transit_bytes_;
@@ -182,22 +194,18 @@ class StepSketcher {
     });
     // Half of the bytes move in the forward pass, which has a third of the arithmetic or less.
     const double forward = whole / (draft.recomputes ? 4 : 3);
-    const auto passes = [&](double seconds, int count) {
-      const double unhidden = std::max(0.0, surcharge_.sharing_seconds - seconds / draft.groups);
-      return std::max(seconds + count * surcharge_.pass_seconds + unhidden,
-                      draft.spilling_seconds / 2);
-    };
     const bool takes_census = draft.groups > 1 && shape_.model.router_loss > 0;
-    return passes(forward, 1) + passes(whole - forward, draft.recomputes ? 2 : 1) +
+    return std::max(forward, draft.spilling_seconds / 2) +
+           std::max(whole - forward, draft.spilling_seconds / 2) +
            kExposedShare * draft.spilling_seconds + draft.groups * crowded_seconds_ +
-           (takes_census ? forward + surcharge_.pass_seconds : 0);
+           (takes_census ? forward : 0);
   }
 
   const JobShape& shape_;
   const Arenas& arenas_;
   const Machine& machine_;
-  const Surcharge& surcharge_;
-  int64_t tokens_at_once_ = micro_batch_tokens(shape_.model, shape_.has_device);
+  bool pools_ = keeps_experts_in_place(shape_.model, shape_.grid);
+  int64_t tokens_at_once_ = micro_batch_tokens(shape_);
   std::deque<LayerSample> samples_;
   double transit_bytes_ = 0;
   double crowded_seconds_ = 0;  ///< Of a group.
@@ -211,14 +219,30 @@ double seconds_in_endless_memory(const std::shared_ptr<const Program>& step,
   return simulate(make_step_schedules(step, placement, placement), machine).seconds;
 }
 
+double pooled_rows_bytes(const JobShape& shape, int64_t rows) {
+  const Grid& grid = shape.grid;
+  const int64_t hidden = shape.model.hidden;
+  int64_t for_a_token = 0;
+  for (const std::vector<int>& layers : layers_by_kind(shape.model)) {
+    const std::vector<TensorSpec> stacks = stacks_in(shape.model, layers.front());
+    if (stacks.empty()) continue;
+    // A row and its gradient, and the three vectors inside its expert.
+    const int64_t inner = value_count(stacks) / stacks.front().experts / hidden;
+    const int64_t for_a_row = 2 * hidden / grid.size(Axis::y) + inner / grid.size(Axis::x);
+    for_a_token = std::max(for_a_token, stacks.front().chosen_experts * for_a_row);
+  }
+  return static_cast<double>(for_a_token * size_of(shape.precision) * grid.size(Axis::z)) *
+         static_cast<double>(rows * shape.row_length);
+}
+
 double sketch_seconds(const JobShape& shape, const Arenas& arenas, const Machine& machine,
-                      const Pins& pins, const Surcharge& surcharge) {
-  StepSketcher sketcher(shape, arenas, machine, surcharge);
+                      const Pins& pins) {
   const int64_t rows = shape.grid.batch_share(shape.batch_rows).size();
   const int64_t rows_at_once = pins.micro_batch_rows.value_or(
-      std::max<int64_t>(1, sketcher.tokens_at_once() / shape.row_length));
+      std::max<int64_t>(1, micro_batch_tokens(shape) / shape.row_length));
   const int64_t most_rows =
       std::min(rows, rows_at_once * pins.group.value_or(kLargestPlannedGroup));
+  StepSketcher sketcher(shape, arenas, machine, std::min(rows, rows_at_once));
   const StepSketcher::Result largest = sketcher.in_groups_of(most_rows, kNever);
   if (pins.group || !largest.spills) return largest.seconds;
   double best = kNever;
