@@ -1,4 +1,4 @@
-"""Planning for mixtures of experts: what it takes, and what expert parallelism would gain."""
+"""Planning for mixtures of experts: what it takes, and what keeping experts in place gains."""
 
 import json
 import time
@@ -92,14 +92,12 @@ def in_place(bench: Bench) -> list[Table]:
     rows = []
     for model, cluster, ranks, batch_rows in cases[: 1 if bench.smoke else None]:
         job = {"cluster": cluster, "ranks": ranks, "batch_size": batch_rows, "seq_len": ROW_LENGTH}
-        plan = predict_for(bench, _config(bench, model), job)
-        row = {"Model": model, "Cluster": plan["cluster"], "GPUs": f"{ranks:,}"}
+        row = {"Model": model, "Cluster": cluster, "GPUs": f"{ranks:,}"}
         row["Tokens a GPU"] = f"{batch_rows * ROW_LENGTH // ranks:,}"
-        row["Gathered"] = f"{plan['step_seconds']:.1f} s on {grid_of(plan)}"
-        for sizes, way in plan["experts_in_place"].items():
-            row[f"In place, {sizes}"] = f"{way['speedup']:.2f}x on {grid_of(way)}"
+        for layout in ("gathered", "in-place"):
+            plan = predict_for(bench, _config(bench, model), job | {"experts": layout})
+            row[layout.capitalize()] = f"{plan['step_seconds']:.1f} s on {grid_of(plan)}"
+        row["Chosen"] = predict_for(bench, _config(bench, model), job).get("experts", "gathered")
         say(", ".join(row.values()))
         rows.append(row)
-    return [
-        Table("A predicted step with gathered experts, and the speed with experts in place", rows)
-    ]
+    return [Table("A predicted step with experts gathered, and with experts in place", rows)]

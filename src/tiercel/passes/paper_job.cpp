@@ -74,6 +74,7 @@ PaperJob::PaperJob(const JobShape& shape)
   ports_.step.fill_row = [](int64_t /*row*/, const RowBuffers& /*buffers*/) {};
   ports_.step.whole_rows = shape.fill.document == 1;
   ports_.step.pending.emplace();
+  ports_.takes_checkpoints = false;
 }
 
 }  // namespace tiercel

@@ -14,6 +14,7 @@ struct RunPorts {
   MomentPort read_moments;
   StepPorts step;
   ShardPort write_shard;
+  bool takes_checkpoints = true;
   /// Each writes a repeating program, whose schedule has the same place in
   /// RunSchedules::interludes. They are set before the planner is made.
   std::vector<std::function<Program(const TrainingJob&, const Recipe&)>> interludes;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <span>
 #include <tuple>
+#include <utility>
 
 #include "tiercel/core/interruption.h"
 #include "tiercel/schedule/addresses.h"
@@ -85,19 +86,19 @@ void open_windows(const Usage& usage, int64_t window_bytes, std::vector<Stay>& s
 
 /// A chunk that is still in memory when it is wanted again is neither written nor read.
 void merge_overlapping(std::vector<Stay>& stays) {
-  std::vector<Stay> merged;
-  for (const Stay& stay : stays) {
-    merged.push_back(stay);
-    while (merged.size() > 1) {
-      Stay& before = merged[merged.size() - 2];
-      if (before.chunk != stay.chunk || before.time.end < merged.back().time.begin) break;
-      const int64_t end = std::max(before.time.end, merged.back().time.end);
-      extend(before, merged.back());
+  size_t count = 0;
+  for (size_t next = 0; next < stays.size(); ++next) {
+    stays[count++] = stays[next];
+    for (; count > 1; --count) {
+      Stay& before = stays[count - 2];
+      const Stay& last = stays[count - 1];
+      if (before.chunk != last.chunk || before.time.end < last.time.begin) break;
+      const int64_t end = std::max(before.time.end, last.time.end);
+      extend(before, last);
       before.time.end = end;
-      merged.pop_back();
     }
   }
-  stays = std::move(merged);
+  stays.resize(count);
 }
 
 /// Stays that share an address: one alone, or all those of a chunk whose home is the arena.
@@ -129,22 +130,41 @@ std::vector<Block> blocks_of(const Usage& usage, const std::vector<bool>& in_are
   return blocks;
 }
 
+/// The last time at which a stay begins before each one ends, in order. Any two stays that overlap
+/// share one of these, and they are far fewer than the operations.
+std::vector<int64_t> fullest_times(const Usage& usage, std::span<const Stay> stays) {
+  std::vector<bool> begins(usage.duration + 1);
+  std::vector<bool> ends(usage.duration + 1);
+  for (const Stay& stay : stays) begins[stay.time.begin] = ends[stay.time.end] = true;
+  std::vector<int64_t> times;
+  int64_t latest = -1;
+  for (int64_t time = 0; time <= usage.duration; ++time) {
+    if (ends[time] && latest >= 0) times.push_back(std::exchange(latest, -1));
+    if (begins[time]) latest = time;
+  }
+  return times;
+}
+
 void assign_addresses(const Usage& usage, const std::vector<bool>& in_arena, const Homes* homes,
                       Placement& placement) {
-  AddressSpace space(usage.duration);
+  const std::vector<int64_t> fullest = fullest_times(usage, placement.stays);
+  const auto count_before = [&](int64_t time) -> int64_t {
+    return std::ranges::lower_bound(fullest, time) - fullest.begin();
+  };
+  AddressSpace space(std::ssize(fullest));
   placement.homes.assign(in_arena.size(), kHomeBelow);
   std::vector<Range> times;
   for (const Block& block : blocks_of(usage, in_arena, placement.stays)) {
     check_interruption();
     const ChunkId id = block.stays.front().chunk;
     times.clear();
-    for (const Stay& stay : block.stays) times.push_back(stay.time);
+    for (const Stay& stay : block.stays) {
+      times.push_back({count_before(stay.time.begin), count_before(stay.time.end)});
+    }
     const int64_t offset =
         block.is_home && homes != nullptr ? (*homes)[id] : space.first_fit(times, block.bytes);
-    for (Stay& stay : block.stays) {
-      stay.offset = offset;
-      space.take(stay.time, {offset, offset + block.bytes});
-    }
+    for (Stay& stay : block.stays) stay.offset = offset;
+    for (const Range time : times) space.take(time, {offset, offset + block.bytes});
     if (block.is_home) placement.homes[id] = offset;
     placement.arena_bytes = std::max(placement.arena_bytes, offset + block.bytes);
   }

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "tiercel/core/host.h"
+
 namespace tiercel {
 namespace {
 
@@ -98,35 +100,52 @@ std::optional<PlacedStep> RecipePlacer::place_step(const Arenas& arenas,
 }
 
 std::optional<RunSchedules> RecipePlacer::place_run(const Arenas& arenas,
-                                                    const Windows& windows) const {
-  const std::optional<RunPlacement> upper =
+                                                    const Windows& windows) && {
+  const std::optional<RunPlacement> device =
       place_on_device(arenas.device_bytes, windows.device_bytes);
-  if (!upper) return std::nullopt;
-  const RunPlacement& device = *upper;
-  const RunUsage usage = host_usage(device);
+  if (!device) return std::nullopt;
+  RunSchedules run = begin_run(*device);
+  device_usage_.reset();
+  return_free_memory();
+  return complete_run(std::move(run), *device, arenas, windows);
+}
+
+RunSchedules RecipePlacer::schedules(const Arenas& arenas, const Windows& windows) const {
+  const RunPlacement device = place_on_device(arenas.device_bytes, windows.device_bytes).value();
+  return complete_run(begin_run(device), device, arenas, windows).value();
+}
+
+RunSchedules RecipePlacer::begin_run(const RunPlacement& device) const {
+  if (!device_usage_) return {};
+  return {.device = Footprint(device_usage_->step, device.step),
+          .device_curve = memory_curve(device_usage_->step, device.step)};
+}
+
+std::optional<RunSchedules> RecipePlacer::complete_run(RunSchedules run, const RunPlacement& device,
+                                                       const Arenas& arenas,
+                                                       const Windows& windows) const {
+  RunUsage usage = host_usage(device);
   const std::optional<RunPlacement> lower =
       fit(usage, arenas.host_bytes, windows.host_bytes, windows.saving);
   if (!lower) return std::nullopt;
   const RunPlacement& host = *lower;
-  std::vector<Schedule> interludes;
+  run.arenas = {host.arena_bytes(), device.arena_bytes()};
+  run.host = Footprint(usage.step, host.step);
+  run.host_curve = memory_curve(usage.step, host.step);
+  usage = {};  // The schedules of a long step need its memory.
+  return_free_memory();
+  run.load = make_schedule(programs_.load, host.load, device.load);
+  run.step = step_schedules(host, device);
+  run.save = make_schedule(programs_.save, host.save, device.save);
   for (size_t i = 0; i < first_prelude(); ++i) {
-    interludes.push_back(
+    run.interludes.push_back(
         make_schedule(programs_.interludes[i], host.interludes[i], device.interludes[i]));
   }
-  return RunSchedules{
-      .load = make_schedule(programs_.load, host.load, device.load),
-      .step = step_schedules(host, device),
-      .save = make_schedule(programs_.save, host.save, device.save),
-      .checkpointed_group = make_schedule(programs_.step, host.step, device.step, true,
-                                          {.last = programs_.step->groups() == 1}),
-      .checkpointed_save = make_schedule(programs_.save, host.save, device.save, true),
-      .interludes = std::move(interludes),
-      .arenas = {host.arena_bytes(), device.arena_bytes()},
-      .host = Footprint(usage.step, host.step),
-      .device = device_usage_ ? Footprint(device_usage_->step, device.step) : Footprint(),
-      .host_curve = memory_curve(usage.step, host.step),
-      .device_curve =
-          device_usage_ ? memory_curve(device_usage_->step, device.step) : MemoryCurve()};
+  if (!programs_.takes_checkpoints) return run;
+  run.checkpointed_group = make_schedule(programs_.step, host.step, device.step, true,
+                                         {.last = programs_.step->groups() == 1});
+  run.checkpointed_save = make_schedule(programs_.save, host.save, device.save, true);
+  return run;
 }
 
 }  // namespace tiercel

@@ -19,6 +19,7 @@ struct RunPrograms {
   std::vector<std::shared_ptr<const Program>> interludes;
   /// The last so many of those are the preludes of every step, which each run this often.
   std::vector<int64_t> prelude_runs;
+  bool takes_checkpoints = true;  ///< If not, the checkpointed schedules stay empty.
 };
 
 struct RunSchedules {
@@ -70,14 +71,16 @@ class RecipePlacer {
   /// Nothing if the step does not fit.
   std::optional<PlacedStep> place_step(const Arenas& arenas, const Windows& windows) const;
 
-  /// Nothing if the run does not fit.
-  std::optional<RunSchedules> place_run(const Arenas& arenas, const Windows& windows) const;
+  /// Nothing if the run does not fit. It frees what it is done with, for the sake of long steps.
+  std::optional<RunSchedules> place_run(const Arenas& arenas, const Windows& windows) &&;
   /// For windows that fit.
-  RunSchedules schedules(const Arenas& arenas, const Windows& windows) const {
-    return place_run(arenas, windows).value();
-  }
+  RunSchedules schedules(const Arenas& arenas, const Windows& windows) const;
 
  private:
+  /// Just what describes the device's memory.
+  RunSchedules begin_run(const RunPlacement& device) const;
+  std::optional<RunSchedules> complete_run(RunSchedules run, const RunPlacement& device,
+                                           const Arenas& arenas, const Windows& windows) const;
   std::optional<RunPlacement> place_on_device(int64_t arena_bytes, int64_t window_bytes) const;
   RunUsage host_usage(const RunPlacement& device) const;
   size_t first_prelude() const;

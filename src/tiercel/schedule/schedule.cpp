@@ -21,6 +21,7 @@ class Agenda {
     return next_ < entries_.size() && entries_[next_].first <= time ? entries_[next_++].second
                                                                     : nullptr;
   }
+  size_t size() const { return entries_.size(); }
 
  private:
   using Item = std::pair<int64_t, const Stay*>;
@@ -33,10 +34,12 @@ struct Tier {
   Agenda arrivals;
   Agenda write_backs;
   Agenda departures;
+  size_t fetches = 0;
 
   Tier(const Program& program, const Placement& placement) : hazards(program.chunks().size()) {
     for (const Stay& stay : placement.stays) {
       arrivals.add(stay.time.begin, stay);
+      if (stay.fetched) ++fetches;
       if (stay.written_back()) write_backs.add(stay.last_write, stay);
       departures.add(stay.time.end, stay);
     }
@@ -56,6 +59,7 @@ class Assembler {
         checkpointed_(checkpointed) {}
 
   void assemble(const std::vector<bool>& running) {
+    reserve_queues(running);
     for (int64_t time = 0; time < std::ssize(program_.operations()); ++time) {
       check_interruption();
       bring_in(host_, Queue::read, time);
@@ -78,6 +82,20 @@ class Assembler {
     TierHazards::Resident* chunk = nullptr;  ///< Null for an absent operand.
     bool writes = false;
   };
+
+  /// Growing would leave as much again behind in the heap.
+  void reserve_queues(const std::vector<bool>& running) {
+    std::array<size_t, kQueueCount> counts{};
+    for (size_t time = 0; time < running.size(); ++time) {
+      if (running[time]) ++counts[index_of(program_.operations()[time].queue)];
+    }
+    counts[index_of(Queue::read)] = host_.fetches;
+    counts[index_of(Queue::write)] = host_.write_backs.size();
+    counts[index_of(Queue::upload)] = device_.fetches;
+    counts[index_of(Queue::download)] = device_.write_backs.size();
+    for (size_t queue = 0; queue < kQueueCount; ++queue)
+      schedule_.queues[queue].reserve(counts[queue]);
+  }
 
   int64_t bytes_of(ChunkId chunk) const {
     return round_up(program_.chunks()[chunk].bytes, kPageBytes);

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <limits>
-#include <map>
 #include <set>
 #include <utility>
 
@@ -58,8 +57,8 @@ std::vector<CostedGrid> rank_gathered(JobShape shape, const Arenas& arenas, cons
   });
 }
 
-/// The fastest first. For each X, Z doubles or so until that has twice gained nothing, since the
-/// tokens' traffic grows with it.
+/// The fastest first. The tokens' traffic grows with Z and X, so Z grows until that has twice
+/// gained nothing, and X until it has once.
 std::vector<CostedGrid> rank_in_place(JobShape shape, const Arenas& arenas, const Machine& machine,
                                       const Pins& pins) {
   std::vector<CostedGrid> ranking;
@@ -73,16 +72,26 @@ std::vector<CostedGrid> rank_in_place(JobShape shape, const Arenas& arenas, cons
   std::vector<GridShape> grids = grids_for_experts_in_place(shape, machine.network.ranks_per_host);
   std::ranges::sort(grids);
   if (std::exchange(shape.model.experts_in_place, true)) seconds_on(shape.grid.shape);
-  std::map<int, std::pair<double, int>> least_and_idle;
-  for (const GridShape& grid : grids) {
-    auto& [least, idle] =
-        least_and_idle.try_emplace(grid[0], std::numeric_limits<double>::infinity(), 0)
-            .first->second;
-    shape.grid = {grid};
-    if (idle == kMostIdleSizes || !has_room_to_pool(shape, arenas, pins)) continue;
-    const double seconds = seconds_on(grid);
-    idle = seconds < least ? 0 : idle + 1;
-    least = std::min(least, seconds);
+  const auto least_with = [&](int x) {
+    double least = std::numeric_limits<double>::infinity();
+    int idle = 0;
+    for (const GridShape& grid : grids) {
+      shape.grid = {grid};
+      if (grid[0] != x || idle == kMostIdleSizes || !has_room_to_pool(shape, arenas, pins))
+        continue;
+      const double seconds = seconds_on(grid);
+      idle = seconds < least ? 0 : idle + 1;
+      least = std::min(least, seconds);
+    }
+    return least;
+  };
+  std::set<int> sizes_of_x;
+  for (const GridShape& grid : grids) sizes_of_x.insert(grid[0]);
+  double least = std::numeric_limits<double>::infinity();
+  for (const int x : sizes_of_x) {
+    const double seconds = least_with(x);
+    if (seconds > least) break;
+    least = seconds;
   }
   std::ranges::stable_sort(ranking, {}, &CostedGrid::seconds);
   return ranking;

@@ -64,6 +64,7 @@ RunPrograms Planner::programs(const Recipe& recipe) const {
   write_load_and_save(job);
   RunPrograms run{load_, std::make_shared<Program>(make_step_program(job, recipe, ports_.step)),
                   save_};
+  run.takes_checkpoints = ports_.takes_checkpoints;
   for (const auto& write : ports_.interludes) {
     run.interludes.push_back(std::make_shared<Program>(write(job, recipe)));
   }
