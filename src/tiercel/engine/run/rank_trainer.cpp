@@ -103,7 +103,7 @@ void RankTrainer::load(WeightSource& weights, const Executor::Poll& poll, const 
 
 std::optional<StepMetrics> RankTrainer::step(const Batches& batches, int64_t index,
                                              const Executor::Poll& poll) {
-  TokenCounts counts{.targets = 1};
+  TokenCounts counts{.tokens = 1, .targets = 1};
   cutter_.attempt([&] { counts = batches.count(index); });
   ports_.step.loss_scale = 1 / static_cast<float>(counts.targets);
   const BatchOptions& shape = settings_.batches;
