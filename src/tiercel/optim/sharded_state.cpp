@@ -35,8 +35,9 @@ ShardedState::ShardedState(const std::vector<Parameter>& parameters, const Grid&
                            DType precision, const OptimizerSettings& settings, uint64_t seed) {
   // Numbers the values of one X × Y block; the seed sets the blocks apart.
   int64_t first_index = 0;
-  const auto block = static_cast<uint64_t>(grid.rank % grid.stride(Axis::z));
   for (const Parameter& parameter : parameters) {
+    const auto block =
+        static_cast<uint64_t>(grid.rank % grid.stride(parameter.in_place ? Axis::d : Axis::z));
     const DType dtype = parameter.is_vector ? DType::f32 : precision;
     const MomentFormat format = moments_of_parameter(settings.moments, parameter.is_vector);
     Shard shard{.sharding = Sharding(parameter, grid)};
