@@ -103,8 +103,10 @@ void RankTrainer::load(WeightSource& weights, const Executor::Poll& poll, const 
 
 std::optional<StepMetrics> RankTrainer::step(const Batches& batches, int64_t index,
                                              const Executor::Poll& poll) {
-  TokenCounts counts{.tokens = 1, .targets = 1};
-  cutter_.attempt([&] { counts = batches.count(index); });
+  std::optional<TokenCounts> counted;
+  cutter_.attempt([&] { counted = batches.count(index); });
+  // A step that has been cut still divides by both.
+  const TokenCounts counts = counted.value_or(TokenCounts{.tokens = 1, .targets = 1});
   ports_.step.loss_scale = 1 / static_cast<float>(counts.targets);
   const BatchOptions& shape = settings_.batches;
   ports_.step.whole_rows =
