@@ -125,8 +125,8 @@ def too_deep():
     return f'{{"a": {nested(64)}}}'
 
 
-def too_large():
-    return padded("{}", 8 * MIB + 1)
+def too_large(limit=8 * MIB):
+    return padded("{}", limit + 1)
 
 
 # The page and its words for a limit; then each way past it, and what the message must have.
@@ -210,9 +210,11 @@ LIMITS = {
     ("models.md", "8 MiB and 64 levels"): {
         "large config.json": (lambda: model_file("config.json", too_large()), r"8(\.0+)? MiB"),
         "deep config.json": (lambda: model_file("config.json", too_deep()), "64 levels"),
-        "large index": (lambda: index(too_large()), r"8(\.0+)? MiB"),
+    },
+    ("models.md", "32 MiB and 64 levels"): {
+        "large index": (lambda: index(too_large(32 * MIB)), r"32(\.0+)? MiB"),
         "deep index": (lambda: index(too_deep()), "64 levels"),
-        "large header": (lambda: header(too_large()), r"8(\.0+)? MiB"),
+        "large header": (lambda: header(too_large(32 * MIB)), r"32(\.0+)? MiB"),
         "deep header": (lambda: header(too_deep()), "64 levels"),
     },
     ("training.md", "256 KiB and 32 levels"): {
