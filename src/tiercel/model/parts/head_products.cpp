@@ -12,9 +12,9 @@ void add_head_products(Program& program, const HeadProducts& products, Value mat
   const int64_t heads = products.heads;
   const int64_t run = products.linear.tiles().back().rows.end / heads;
   const Range rows = products.rows;
+  const int64_t terms = source.expected_rows() * matrix.size() * rows.size() / run;
   program.compute(
-      {"products by head",
-       2.0 * static_cast<double>(source.expected_rows() * matrix.size() * rows.size() / run)},
+      {"products by head", 2.0 * static_cast<double>(terms)},
       [=](Backend& backend, Tensor source, Tensor matrix, Tensor target) {
         for (int64_t head = 0; head < heads; ++head) {
           const Range own = rows.shifted(head * run).intersect(tile);
