@@ -88,7 +88,7 @@ void LayerInputs::forward(const Pass& pass, std::span<const MicroBatch> batches,
     for (int layer = 0; layer < layers_; ++layer) {
       const Range columns = columns_of(layer);
       const Value sum = scaled(program, rows[i].slice_cols(columns), table_scale(), DType::f32);
-      add_residual(program, program.converted(normalized.slice_cols(columns), DType::f32), sum);
+      add_residual(program, normalized.slice_cols(columns), sum);
       handed[layer_input_name(layer)] = scaled(program, sum, kHalfRoot, pass.dtype);
     }
   }
@@ -123,7 +123,7 @@ void LayerInputs::backward(const Pass& pass, std::span<const MicroBatch> batches
     norm_.backward(pass, batches[i], projected, stats, dsum, dprojected);
     drows.push_back(scaled(program, dsum.slice_cols(table_.cols), table_scale(), DType::f32));
     const Value dx = projection_.backward(pass, batches[i], x, dprojected.slice_cols(projected_));
-    add_residual(program, program.converted(dx, DType::f32), dembedded[i]);
+    add_residual(program, dx, dembedded[i]);
   }
   if (owners != nullptr) {
     look_up_at_owners_backward(program, *owners, table_, padding_token_, batches, drows);
