@@ -25,7 +25,6 @@ struct Workload {
   bool caps_scores = false;
   int64_t delta_key_dim = 0;  ///< The widest of the delta rule's heads, or 0 if there are none.
   int64_t delta_value_dim = 0;
-  int64_t experts = 0;  ///< The most in a layer.
 };
 
 /// All arithmetic of a training step, on one device. operation_list.h has the operations.

@@ -59,7 +59,6 @@ int64_t ExpertsConfig::most_parts() const {
 }
 
 void ExpertsConfig::widen(Workload& workload, int parts) const {
-  workload.experts = std::max(workload.experts, count);
   workload.widest_row = std::max({workload.widest_row, 2 * width, kTallies * count});
   if (shared) shared->widen(workload, parts);
 }
